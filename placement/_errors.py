@@ -1,0 +1,17 @@
+"""The exceptions that `placement` raises."""
+
+
+class PlacementError(Exception):
+    """The program cannot be placed.
+
+    Raised while tracing or lowering, and by `Plan.check`. The message names the function,
+    the cause and the fix.
+    """
+
+    __module__ = "placement"
+
+
+class HostTimeout(TimeoutError):
+    """A Python body ran past its `timeout`. The message shows where the body was."""
+
+    __module__ = "placement"
