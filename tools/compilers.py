@@ -1,0 +1,81 @@
+"""The real TPU and CUDA compilers, on a machine that has neither kind of hardware.
+
+XLA can abort, so compile in a subprocess: start `isolated([...])` with `environment(target)`
+added to its environment, and call `devices(target)` there.
+"""
+
+import functools
+import importlib.metadata
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+TARGETS = ("tpu", "gpu")
+
+_DISTRIBUTIONS = {
+    "tpu": ("libtpu",),
+    "gpu": ("jax-cuda13-plugin", "jax-cuda12-plugin"),
+}
+_SETTINGS = {
+    "tpu": {
+        "JAX_PLATFORMS": "cpu",
+        # Without these three, libtpu asks a cloud metadata server what machine it is on.
+        "TPU_SKIP_MDS_QUERY": "1",
+        "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+        "TPU_WORKER_HOSTNAMES": "localhost",
+        # libtpu's lock guards the chips, and compiling uses none.
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    },
+    "gpu": {"JAX_PLATFORMS": "cpu"},
+}
+
+
+def environment(target: str) -> dict[str, str]:
+    """The variables to add to the environment of a process that loads the target's compiler."""
+    return dict(_SETTINGS[target])
+
+
+def versions(target: str) -> dict[str, str]:
+    """The installed distributions that hold the target's compiler, with their versions."""
+    return {
+        name: found.version
+        for name in _DISTRIBUTIONS[target]
+        for found in importlib.metadata.distributions(name=name)
+    }
+
+
+def available(target: str) -> bool:
+    """Whether the target's compiler is installed. Does not load it."""
+    return bool(versions(target))
+
+
+def isolated(command: Sequence[str]) -> list[str]:
+    """The same command with no network, where the system allows that."""
+    return [*_unshare(), *command]
+
+
+def devices(target: str) -> list[Any]:
+    """Compile-only devices: four TPU v5e chips, or one A100. Loads the compiler."""
+    missing = {k: v for k, v in environment(target).items() if os.environ.get(k) != v}
+    if missing:
+        raise RuntimeError(f"Start this process with {missing} to load the {target} compiler.")
+
+    from jax.experimental import topologies
+
+    if target == "tpu":
+        return list(topologies.get_topology_desc("v5e:2x2", "tpu").devices)
+    a100 = Path(__file__).with_name("a100.txtpb").read_text()
+    topology = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=a100)
+    return list(topology.devices)
+
+
+@functools.cache
+def _unshare() -> tuple[str, ...]:
+    if shutil.which("unshare"):
+        for prefix in (("unshare", "-n"), ("unshare", "-rn")):
+            if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
+                return prefix
+    return ()
