@@ -1,25 +1,34 @@
-"""`Plan` and `Segment`."""
+"""`Plan`: what runs where, why, and at what cost."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-
-@dataclass(frozen=True, kw_only=True)
-class Segment:
-    name: str
-    side: Literal["host", "device"]
-    route: Literal["compute_on", "callback"] | None
-    reason: str
-    path: str
-    source: str
-    runs: int | None
-    bytes_in: int
-    bytes_out: int
-    primitives: tuple[str, ...]
+from placement._plan.limits import check_limits
+from placement._plan.segment import Segment
+from placement._plan.serialize import render_json
+from placement._plan.text import render_text
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Plan:
+    """What runs where in one call of a program, why, and what crosses between the two sides.
+
+    Get one from `placement.plan(fun)(*args)`, or from `.plan(*args)` on a `placement.jit`
+    function. Printing it gives a verdict, a table of segments and any advice. A notebook shows it
+    as a picture.
+
+    Attributes:
+        target: The platform whose abilities decided the routes.
+        segments: The segments of both sides, in execution order.
+        crossings: Runs of host segments in one call, with trip counts multiplied in.
+        bytes_to_host: Bytes that cross to the host in one call.
+        bytes_to_device: Bytes that cross to the device in one call.
+        exact: False where a `while` or a `cond` decides the totals. They then count one trip of
+            each `while` and the dearest branch of each `cond`.
+        blocks: Whether a call waits for its Python bodies before it returns.
+        advice: What to change and what it would save, each with its line. Empty for a good plan.
+    """
+
     target: Literal["cpu", "gpu", "tpu"]
     segments: tuple[Segment, ...]
     crossings: int
@@ -32,4 +41,40 @@ class Plan:
 
     @property
     def host_segments(self) -> tuple[Segment, ...]:
+        """The segments that run on the host, in execution order."""
         return tuple(segment for segment in self.segments if segment.side == "host")
+
+    def check(
+        self,
+        *,
+        max_crossings: int | None = None,
+        max_bytes: int | None = None,
+        allow_callback: bool = True,
+    ) -> None:
+        """Holds the plan to limits, so that a test fails when a change makes the program dearer.
+
+        The limits apply to the plan's totals. Where `exact` is false those count one trip of each
+        `while`, so a real call can exceed a limit that the plan meets.
+
+        Args:
+            max_crossings: The most crossings that one call may make.
+            max_bytes: The most bytes that one call may move, both directions together.
+            allow_callback: Whether a segment may take the callback route.
+
+        Raises:
+            PlacementError: A limit is broken. The message names the segments responsible.
+            TypeError: A limit is not a number, or `allow_callback` is not a `bool`.
+            ValueError: A limit is negative or not whole.
+        """
+        check_limits(self, self._function, max_crossings, max_bytes, allow_callback)
+
+    def to_json(self) -> str:
+        """Describes the plan for snapshots and tools.
+
+        Returns:
+            A JSON document with a `format_version` and every segment. Equal plans give equal text.
+        """
+        return render_json(self, self._function)
+
+    def __repr__(self) -> str:
+        return render_text(self)
