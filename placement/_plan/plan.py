@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from placement._plan.limits import check_limits
+from placement._plan.page import render_fragment, render_page
 from placement._plan.segment import Segment
 from placement._plan.serialize import render_json
 from placement._plan.text import render_text
@@ -75,6 +76,18 @@ class Plan:
             A JSON document with a `format_version` and every segment. Equal plans give equal text.
         """
         return render_json(self, self._function)
+
+    def to_html(self) -> str:
+        """Draws the plan: a device lane, a host lane, the table of segments and any advice.
+
+        Returns:
+            A self-contained HTML page, light or dark as the reader prefers. It needs no network
+            and no script.
+        """
+        return render_page(self, self._function)
+
+    def _repr_html_(self) -> str:
+        return render_fragment(self, self._function)
 
     def __repr__(self) -> str:
         return render_text(self)
