@@ -1,5 +1,6 @@
 """`Plan.check`: limits on a plan, and the error that says who broke them."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from numbers import Real
@@ -55,7 +56,7 @@ def _limit(name: str, value: object) -> int | None:
         raise TypeError(problem)
     if value < 0 or not float(value).is_integer():
         raise ValueError(problem)
-    return int(value // 1)
+    return math.floor(value)
 
 
 def _too_many_crossings(plan: PlanView, limit: int) -> list[str]:

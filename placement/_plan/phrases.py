@@ -3,8 +3,8 @@
 from placement._plan.segment import PlanView, Segment
 from placement._plan.units import count, human_bytes
 
-HEADER = ("segment", "where", "runs", "in", "out", "source", "reason")
-NUMERIC = (2, 3, 4)
+HEADER: tuple[str, ...] = ("segment", "where", "runs", "in", "out", "source", "reason")
+NUMERIC: tuple[int, ...] = (2, 3, 4)
 
 INEXACT = (
     "A while or a cond decides at run time how often some segments run, so the totals count one "
