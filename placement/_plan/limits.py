@@ -1,6 +1,5 @@
 """`Plan.check`: limits on a plan, and the error that says who broke them."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from numbers import Real
@@ -56,7 +55,7 @@ def _limit(name: str, value: object) -> int | None:
         raise TypeError(problem)
     if value < 0 or not float(value).is_integer():
         raise ValueError(problem)
-    return math.floor(value)
+    return int(float(value))
 
 
 def _too_many_crossings(plan: PlanView, limit: int) -> list[str]:
