@@ -8,6 +8,7 @@ import functools
 import importlib.metadata
 import os
 import shutil
+import signal
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -58,7 +59,7 @@ def isolated(command: Sequence[str]) -> list[str]:
 
 
 def devices(target: str) -> list[Any]:
-    """Compile-only devices: four TPU v5e chips, or one A100. Loads the compiler."""
+    """Compile-only devices: four TPU v5e chips, or one A100. Call it on the main thread."""
     missing = {k: v for k, v in environment(target).items() if os.environ.get(k) != v}
     if missing:
         raise RuntimeError(f"Start this process with {missing} to load the {target} compiler.")
@@ -66,7 +67,11 @@ def devices(target: str) -> list[Any]:
     from jax.experimental import topologies
 
     if target == "tpu":
-        return list(topologies.get_topology_desc("v5e:2x2", "tpu").devices)
+        topology = topologies.get_topology_desc("v5e:2x2", "tpu")
+        # libtpu's handlers offer each crash to a reporting daemon, and aborts are expected here.
+        for number in (signal.SIGABRT, signal.SIGSEGV, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        return list(topology.devices)
     a100 = Path(__file__).with_name("a100.txtpb").read_text()
     topology = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=a100)
     return list(topology.devices)

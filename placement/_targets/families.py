@@ -9,8 +9,8 @@ import jax
 # the integer indices of a gather or the boolean result of a comparison never decide.
 FAMILIES = (
     "other",
+    "rbg_key",
     "key",
-    "sub_byte",
     "float8",
     "complex128",
     "float64",
@@ -24,7 +24,11 @@ FAMILIES = (
     "bool",
 )
 
-_INTEGERS = {
+_SHARED = {
+    "key<fry>": "key",
+    # These draw their bits with XLA's own generator, which compiles in fewer places.
+    **dict.fromkeys(("key<rbg>", "key<urbg>"), "rbg_key"),
+    **dict.fromkeys(("float8_e4m3fn", "float8_e5m2"), "float8"),
     **dict.fromkeys(("int8", "uint8", "int16", "uint16"), "small_int"),
     "uint32": "int32",
     "uint64": "int64",
@@ -34,8 +38,8 @@ _INTEGERS = {
 def family(dtypes: Iterable[Any]) -> str:
     """The family of an equation whose operands and results have these dtypes.
 
-    A dtype that no probe covers, such as `float0` or `None` for a token, gives `"other"`, which
-    is never in the table. So does an equation with neither operands nor results.
+    A dtype that no probe covers, such as `int4`, `float0` or `None` for a token, gives `"other"`,
+    which is never in the table. So does an equation with neither operands nor results.
     """
     return min(map(_family_of, dtypes), key=FAMILIES.index, default="other")
 
@@ -43,12 +47,7 @@ def family(dtypes: Iterable[Any]) -> str:
 def _family_of(dtype: Any) -> str:
     if dtype is None:
         return "other"
-    if jax.dtypes.issubdtype(dtype, jax.dtypes.extended):
-        return "key" if jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) else "other"
-    name = jax.numpy.dtype(dtype).name
-    if name.startswith("float8_"):
-        return "float8"
-    if name.startswith(("float4_", "float6_")) or name.lstrip("u") in ("int1", "int2", "int4"):
-        return "sub_byte"
-    name = _INTEGERS.get(name, name)
+    extended = jax.dtypes.issubdtype(dtype, jax.dtypes.extended)
+    name = str(dtype) if extended else jax.numpy.dtype(dtype).name
+    name = _SHARED.get(name, name)
     return name if name in FAMILIES else "other"
