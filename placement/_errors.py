@@ -15,3 +15,15 @@ class HostTimeout(TimeoutError):
     """A Python body ran past its `timeout`. The message shows where the body was."""
 
     __module__ = "placement"
+
+
+class OptionValueError(PlacementError, ValueError):
+    """An option has a value that means nothing."""
+
+
+class OptionTypeError(PlacementError, TypeError):
+    """An option is missing, or of the wrong type."""
+
+
+class ResultError(PlacementError, ValueError):
+    """A Python body returned something other than what it declared."""

@@ -1,0 +1,162 @@
+"""`placement.jit`."""
+
+import types
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+
+import jax
+
+from placement import _explain
+from placement._api.options import LATER, Subject, decorator
+from placement._compat import jaxprs as compat
+from placement._compat import runtime
+from placement._marks import leaves, regions
+from placement._plan import Plan
+from placement._runtime import waiting
+from placement._targets import target
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Jitted(Generic[P, R]):
+    """What `placement.jit` returns: a `jax.jit` function with a `plan`."""
+
+    def __init__(self, fun: Any, *, auto: Any, rehearse: Any, block: Any, **options: Any) -> None:
+        subject = Subject("placement.jit", fun)
+        subject.require_flag(auto=auto, block=block)
+        subject.require_choice("rehearse", rehearse, target.CHOICES)
+        program = regions.Program(subject.name, auto, rehearse, block, subject.line)
+        # Non-empty once a trace has found Python bodies. `staged` does not refer to `self`, so
+        # dropping the function frees its executables at once.
+        found: list[bool] = []
+
+        def staged(*args: Any, **kwargs: Any) -> Any:
+            if not runtime.is_staging():
+                return fun(*args, **kwargs)  # Under `disable_jit`, or for `debug_nans`.
+            result, jaxpr = _as_program(fun, args, kwargs, program)
+            if block and not found and regions.holds_python(jaxpr):
+                found.append(True)
+            return result
+
+        self._jitted = jax.jit(subject.dress(staged), **options)
+        self._blocks, self._program, self._options = found, program, options
+        subject.dress(self)
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            result = self._jitted(*args, **kwargs)
+            if self._blocks:
+                waiting.wait(result)
+        except BaseException as error:
+            if self._blocks:
+                waiting.reraise(error, self._program.name)
+            raise
+        return result
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<placement.jit of {self._program.name}>"
+
+    def __reduce__(self) -> Any:
+        program = self._program
+        own = {"auto": program.auto, "rehearse": program.rehearse, "block": program.block}
+        return _rebuild, (vars(self)["__wrapped__"], {**own, **self._options})
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """What would run where for these arguments, which may be `ShapeDtypeStruct`s."""
+        return _explain.plan_of(lambda: self.trace(*args, **kwargs), self._program.name, None)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        """As for `jax.jit`."""
+        return self._jitted.trace(*args, **kwargs)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """As for `jax.jit`. What is compiled from it does not wait for Python bodies."""
+        return self.trace(*args, **kwargs).lower()
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        """As for `jax.jit`."""
+        return self._jitted.eval_shape(*args, **kwargs)
+
+    def clear_cache(self) -> None:
+        """As for `jax.jit`."""
+        self._jitted.clear_cache()  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def _as_program(fun: Any, args: Any, kwargs: Any, program: regions.Program) -> tuple[Any, Any]:
+    """Call `fun` as one equation. Static arguments reach it untouched."""
+    given = {**dict(enumerate(args)), **kwargs}
+    keys = [*range(len(args)), *sorted(kwargs)]
+    keys = [
+        k for k in keys if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(given[k]))
+    ]
+    arrays, skeleton = leaves.split([given[key] for key in keys])
+
+    def body(*inputs: Any) -> Any:
+        values = {**given, **dict(zip(keys, skeleton.fill(inputs)))}
+        return fun(*(values[i] for i in range(len(args))), **{key: values[key] for key in kwargs})
+
+    origin = compat.origin_of_enclosing_jit(len(arrays))
+    return regions.call(regions.program_p, body, arrays, origin, program=program)
+
+
+def _rebuild(fun: Any, options: dict[str, Any]) -> Any:
+    return jit(fun, **options)
+
+
+class _Decorator(Protocol):
+    def __call__(self, fun: Callable[P, R], /) -> Jitted[P, R]: ...
+
+
+@overload
+def jit(
+    fun: Callable[P, R],
+    *,
+    auto: bool = ...,
+    rehearse: target.Name | None = ...,
+    block: bool = ...,
+    **jax_jit_options: Any,
+) -> Jitted[P, R]: ...
+@overload
+def jit(
+    *,
+    auto: bool = ...,
+    rehearse: target.Name | None = ...,
+    block: bool = ...,
+    **jax_jit_options: Any,
+) -> _Decorator: ...
+def jit(
+    fun: Any = LATER,
+    *,
+    auto: bool = True,
+    rehearse: target.Name | None = None,
+    block: bool = True,
+    **jax_jit_options: Any,
+) -> Any:
+    """A drop-in `jax.jit` that places the whole program.
+
+    It fuses host regions into as few crossings as it can, moves what the target cannot run to
+    the host, and raises the exceptions of Python bodies as themselves. The target is the
+    platform that the program is lowered for.
+
+    Args:
+        fun: Any function that `jax.jit` takes.
+        auto: Whether unmarked operations that the target cannot run move to the host.
+        rehearse: Take the decisions of `"cpu"`, `"gpu"` or `"tpu"` on whatever machine runs it.
+        block: Whether a function that holds Python bodies returns only once they have run. If
+            false, dispatch stays asynchronous and an exception arrives inside JAX's own error.
+            A function with only traced bodies never blocks.
+        **jax_jit_options: Passed to `jax.jit`.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, placement
+        >>> f = placement.jit(jax.scipy.linalg.sqrtm, rehearse="tpu")
+        >>> f(4 * jnp.eye(2)).real.tolist()
+        [[2.0, 0.0], [0.0, 2.0]]
+        >>> [s.reason for s in f.plan(jnp.eye(2)).host_segments]
+        ['moved automatically: schur cannot run on a tpu']
+    """
+    return decorator(Jitted, fun, auto=auto, rehearse=rehearse, block=block, **jax_jit_options)

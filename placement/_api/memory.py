@@ -1,0 +1,54 @@
+"""`to_host` and `to_device`."""
+
+from typing import Any, TypeVar
+
+import jax
+
+from placement._compat import jaxprs as compat
+from placement._marks.leaves import is_array
+
+Tree = TypeVar("Tree")
+_Space = jax.memory.Space
+
+
+def _move(leaf: Any, space: Any) -> Any:
+    if (
+        not is_array(leaf)
+        or not compat.is_array(jax.typeof(leaf))
+        or leaf.dtype == jax.dtypes.float0
+    ):
+        return leaf
+    current = jax.typeof(leaf).memory_space
+    if isinstance(leaf, jax.core.Tracer):
+        # Without `src`, JAX leaves the cotangent in the memory of the result.
+        return leaf if current == space else jax.device_put(leaf, space, src=current)
+    if not isinstance(leaf, jax.Array):
+        leaf = jax.device_put(leaf)
+    return leaf if current == space else jax.device_put(leaf, space)
+
+
+def to_host(tree: Tree) -> Tree:
+    """Move the arrays of a pytree to host memory, keeping their sharding.
+
+    Works inside and outside jit. Other leaves are returned as they are. A marked function
+    accepts the result; unmarked code needs `to_device` first.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, placement
+        >>> placement.to_host(jnp.ones(3)).sharding.memory_kind
+        'pinned_host'
+    """
+    return jax.tree.map(lambda leaf: _move(leaf, _Space.Host), tree)
+
+
+def to_device(tree: Tree) -> Tree:
+    """Move the arrays of a pytree to device memory, keeping their sharding.
+
+    Works inside and outside jit. Other leaves are returned as they are.
+
+    Example:
+        >>> import jax.numpy as jnp, placement
+        >>> placement.to_device(placement.to_host(jnp.ones(3))).sharding.memory_kind
+        'device'
+    """
+    return jax.tree.map(lambda leaf: _move(leaf, _Space.Device), tree)

@@ -1,0 +1,88 @@
+"""Marking Python code."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from placement._api import memory
+from placement._api.options import Subject
+from placement._api.returns import Returns
+from placement._errors import OptionTypeError, OptionValueError
+from placement._marks import python
+from placement._marks.bodies import Body
+
+
+def _check_common(subject: Subject, vectorized: Any, timeout: Any) -> None:
+    subject.require_flag(vectorized=vectorized)
+    subject.require_type("timeout", timeout, (numbers.Real, type(None)), "a number of seconds")
+    if timeout is not None and not 0 < timeout < 1e9:
+        raise OptionValueError(
+            subject.problem(f"`timeout={timeout}` is not valid. Pass seconds above 0, or None.")
+        )
+
+
+def function(
+    fun: Any, *, returns: Any, name: Any, vectorized: Any, jvp: Any, vjp: Any, timeout: Any
+) -> Callable[..., Any]:
+    subject = Subject("on_host.python", fun, name)
+    _check_common(subject, vectorized, timeout)
+    for option, rule in (("jvp", jvp), ("vjp", vjp)):
+        subject.require_type(option, rule, (Callable, type(None)), "a function")
+    if returns is None:
+        raise OptionTypeError(
+            subject.problem(
+                "`returns` is missing, and JAX needs the result's shape before the body runs. Pass "
+                'a `jax.ShapeDtypeStruct`, a function such as `lambda x: x`, or `"probe"`. If it '
+                "returns nothing, mark it `on_host.effect`."
+            )
+        )
+    rules = {"vectorized": vectorized, "jvp": jvp, "vjp": vjp, "timeout": timeout}
+    return _marked(subject, Body(fun=fun, name=subject.name, line=subject.line, **rules), returns)
+
+
+def effect(
+    fun: Any, *, returns: Any, name: Any, vectorized: Any, exact: Any, timeout: Any
+) -> Callable[..., Any]:
+    subject = Subject("on_host.effect", fun, name)
+    _check_common(subject, vectorized, timeout)
+    subject.require_flag(exact=exact)
+    if isinstance(returns, str):
+        raise OptionValueError(
+            subject.problem(
+                f'`returns="{returns}"` is not possible, since an effect never runs on stand-in '
+                "values. Declare the shapes."
+            )
+        )
+    if returns is not None and not exact:
+        raise OptionValueError(
+            subject.problem(
+                "with `exact=False` it may run again or out of order, so it can return nothing. "
+                "Drop `returns`, or drop `exact=False`."
+            )
+        )
+    body = Body(
+        fun=fun,
+        name=subject.name,
+        line=subject.line,
+        effect="exact" if exact else "inexact",
+        vectorized=vectorized,
+        timeout=timeout,
+    )
+    return _marked(subject, body, returns)
+
+
+def _marked(subject: Subject, body: Body, returns: Any) -> Callable[..., Any]:
+    declared = Returns(subject, body, returns)
+
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = jax.tree.map(_fetched, (args, kwargs))
+        return python.bind(body, declared.of, args, kwargs)
+
+    return subject.dress(marked)
+
+
+def _fetched(leaf: Any) -> Any:
+    # A concrete array is read from whichever memory it is in.
+    return memory.to_device(leaf) if isinstance(leaf, jax.core.Tracer) else leaf

@@ -1,0 +1,304 @@
+"""Building, tracing and retyping jaxprs."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import (
+    compute_on,
+    config,
+    core,
+    dispatch,
+    effects,
+    linear_util,
+    sharding_impls,
+    source_info_util,
+)
+from jax._src.interpreters import partial_eval as pe
+from jax._src.lax import lax
+from jax._src.state import discharge
+
+from placement._compat import meshes
+
+# Before 0.11 a jaxpr with constants is a `ClosedJaxpr`, and one without is a `Jaxpr`. Both have
+# `invars`, `outvars`, `eqns`, `constvars` and `effects`, which is all that the package reads.
+Jaxpr = Any
+Atom = Any
+Aval = Any
+Equation = core.JaxprEqn
+SourceInfo = source_info_util.SourceInfo
+
+WIDE_DTYPES = ("float64", "int64", "uint64", "complex128")
+_CLOSED: Any = getattr(core, "ClosedJaxpr", core.Jaxpr)
+
+
+def is_jaxpr(value: object) -> bool:
+    return isinstance(value, (core.Jaxpr, _CLOSED))
+
+
+def consts_of(jaxpr: Jaxpr) -> Sequence[Any]:
+    return getattr(jaxpr, "consts", ())
+
+
+def origin(purpose: str, name: str) -> Any:
+    """What JAX's errors should say that a function was traced for, and its name."""
+    return core.DebugInfo(purpose, name, None, None)
+
+
+def origin_of_enclosing_jit(arguments: int) -> Any:
+    """That of the `jit` being traced, so that errors name the user's file and arguments."""
+    info = getattr(getattr(core.trace_ctx.trace, "frame", None), "debug_info", _SEGMENT)
+    names = info.arg_names if info.arg_names and len(info.arg_names) == arguments else None
+    return info._replace(arg_names=names, result_paths=None)
+
+
+_SEGMENT = origin("placement", "segment")
+
+
+def build(
+    invars: Sequence[Atom],
+    outvars: Sequence[Atom],
+    eqns: Sequence[Equation],
+    *,
+    consts: dict[Atom, Any] | None = None,
+    like: Jaxpr = None,
+) -> Jaxpr:
+    """A closed jaxpr, or an open one if `like` is open."""
+    constvars = list(consts or ())
+    found = pe.make_jaxpr_effects(constvars, invars, outvars, eqns)
+    jaxpr = core.Jaxpr(constvars, invars, outvars, eqns, found, _SEGMENT)
+    if like is not None and not isinstance(like, _CLOSED):
+        return jaxpr
+    return _CLOSED(jaxpr, list((consts or {}).values()))
+
+
+def trace(
+    fun: Callable[..., Sequence[Any]],
+    avals: Sequence[Aval],
+    info: Any = _SEGMENT,
+) -> Jaxpr:
+    """Trace a function of flat lists, bypassing JAX's trace cache and the staleness it brings."""
+    wrapped = linear_util.wrap_init(fun, debug_info=info)
+    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(wrapped, list(avals))
+    return _CLOSED(jaxpr, consts)
+
+
+def lift_consts(jaxpr: Jaxpr, lift: Callable[[Any], bool]) -> tuple[Jaxpr, list[Any]]:
+    """Turn the constants that `lift` picks into leading arguments. Returns their values too."""
+    pairs = list(zip(jaxpr.constvars, jaxpr.consts))
+    lifted = {var: value for var, value in pairs if lift(value)}
+    if not lifted:
+        return jaxpr, []
+    kept = {var: value for var, value in pairs if var not in lifted}
+    info = jaxpr.debug_info.with_unknown_names()
+    invars = [*lifted, *jaxpr.invars]
+    opened = core.Jaxpr(
+        list(kept), invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info, jaxpr.is_high
+    )
+    return _CLOSED(opened, list(kept.values())), list(lifted.values())
+
+
+def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:
+    return core.eval_jaxpr(getattr(jaxpr, "jaxpr", jaxpr), consts_of(jaxpr), *args)
+
+
+def as_lowered(traced: Any) -> Jaxpr:
+    """The jaxpr of a `Traced` as lowering rules will see it: no hijax, refs or dead code."""
+    jaxpr = traced.lojax.jaxpr
+    live, _ = pe.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    jaxpr = _CLOSED(live, jaxpr.consts)
+    stateful = (effects.JaxprInputEffect, core.InternalMutableArrayEffect)
+    if any(isinstance(effect, stateful) for effect in jaxpr.effects):
+        jaxpr, _ = lift_consts(jaxpr, lambda value: not is_array(jax.typeof(value)))
+        return discharge.discharge_state(jaxpr)
+    return jaxpr
+
+
+def is_array(aval: Aval) -> bool:
+    """False for tokens, refs and other types that have no plain buffer."""
+    return isinstance(aval, core.ShapedArray)
+
+
+def bare(aval: Aval) -> Aval:
+    """`aval` without its mesh, its sharding and its memory space."""
+    if not is_array(aval):
+        return aval
+    return core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
+
+
+def physical(aval: Aval) -> Aval:
+    """The bare array that stores `aval`. A PRNG key, for one, is a pair of 32-bit words."""
+    stored = core.physical_aval(bare(aval))
+    return core.ShapedArray(stored.shape, stored.dtype)
+
+
+def stored(value: Any) -> np.ndarray:
+    """The NumPy form of a concrete value, or of its words, with no operation on its device."""
+    return np.asarray(getattr(value, "_base_array", value))
+
+
+def varying_axes(aval: Aval) -> frozenset[Any]:
+    """The `shard_map` axes along which a value may differ, when `check_vma` tracks them."""
+    return aval.mat.varying if is_array(aval) else frozenset()
+
+
+def manual_axes_if_tracked() -> frozenset[Any]:
+    axes = jax.sharding.get_abstract_mesh().manual_axes if config._check_vma.value else ()
+    return frozenset(axes)
+
+
+def typed_array(shape: Sequence[int], dtype: Any, sharding: Any, varying: frozenset[Any]) -> Aval:
+    kind = core.ManualAxisType(varying=varying)
+    return core.ShapedArray(tuple(shape), dtype, sharding=sharding, manual_axis_type=kind)
+
+
+def vary_alike(values: Sequence[Any]) -> Sequence[Any]:
+    """Make `values` vary along the same `shard_map` axes, so that cotangents get their psum."""
+    return core.auto_insert_reshard(*values)
+
+
+@contextlib.contextmanager
+def inside_shard_map(eqn: Equation) -> Iterator[None]:
+    """The context in which the body of the `shard_map` equation was traced."""
+    mesh, axes = eqn.params["mesh"], eqn.params["newly_manual_axes"]
+    sizes = [(name, size) for name, size in mesh.shape.items() if name in axes]
+    with core.extend_axis_env_nd(sizes), config._check_vma(eqn.params["check_vma"]):
+        yield
+
+
+@functools.lru_cache(maxsize=64)
+def host_context(context: Any, offloaded: bool) -> Any:
+    """An equation's context without its mesh; with `offloaded`, as inside `compute_on`."""
+    placed = compute_on.extend_compute_type("device_host" if offloaded else None)
+    with context.manager, placed, meshes.without_mesh():
+        return core.JaxprEqnContext()
+
+
+def scan_counts(eqn: Equation) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are its carry."""
+    if "ft_in" in eqn.params:
+        consts, carry, _ = eqn.params["ft_in"].unpack()
+        return len(consts), len(carry)
+    return eqn.params["num_consts"], eqn.params["num_carry"]
+
+
+def scan_params(eqn: Equation, consts: int, carry: int) -> dict[str, Any]:
+    """The parameters of the same scan with other numbers of constants and carries."""
+    if "ft_in" not in eqn.params:
+        return {**eqn.params, "num_consts": consts, "num_carry": carry}
+    from jax._src import flattree  # pyright: ignore[reportAttributeAccessIssue]
+
+    xs, ys = eqn.params["ft_in"].unpack()[2], eqn.params["ft_out"].unpack()[1]
+    ft_in = flattree.pack((flattree.nones(consts), flattree.nones(carry), xs))
+    return {**eqn.params, "ft_in": ft_in, "ft_out": flattree.pack((flattree.nones(carry), ys))}
+
+
+def pins_shardings(eqn: Equation) -> bool:
+    """Whether a `jit` equation constrains shardings or layouts, which inlining would lose."""
+    shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
+    layouts = (*eqn.params["in_layouts"], *eqn.params["out_layouts"])
+    return any(layout is not None for layout in layouts) or any(
+        not isinstance(sharding, sharding_impls.UnspecifiedValue) for sharding in shardings
+    )
+
+
+def has_side_effect(eqn: Equation) -> bool:
+    """True for effects other than the use of a named axis, which JAX also tracks as one."""
+    return any(not isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
+
+
+def is_backward(eqn: Equation) -> bool:
+    """Whether transposition made `eqn`."""
+    entries = eqn.source_info.name_stack.stack
+    return any(isinstance(e, source_info_util.Transform) and e.name == "transpose" for e in entries)
+
+
+def collective_axes(eqn: Equation) -> frozenset[Any]:
+    """The named axes along which the shards wait for each other in this one operation."""
+    if eqn.primitive.name == "axis_index" or any(core.jaxprs_in_params(eqn.params)):
+        return frozenset()
+    return frozenset(e.name for e in eqn.effects if isinstance(e, core.NamedAxisEffect))
+
+
+def _like(
+    eqn: Equation, primitive: Any, ins: Sequence[Atom], outs: Sequence[Atom], **params: Any
+) -> Equation:
+    return core.JaxprEqn(
+        list(ins), list(outs), primitive, params, core.no_effects, eqn.source_info, eqn.ctx
+    )
+
+
+def and_eqns(result: Atom, predicate: Atom, flag: Atom, near: Equation) -> list[Equation]:
+    """`result = predicate & (flag == 0)`, for scalars."""
+    clear = core.Var(result.aval)
+    zero = core.Literal(np.zeros((), flag.aval.dtype), flag.aval)
+    return [
+        _like(near, lax.eq_p, [flag, zero], [clear]),
+        _like(near, lax.and_p, [predicate, clear], [result]),
+    ]
+
+
+def copy_eqn(source: Atom, result: Atom, near: Equation) -> Equation:
+    return _like(near, lax.copy_p, [source], [result])
+
+
+def barrier_eqn(ins: Sequence[Atom], outs: Sequence[Atom], near: Equation) -> Equation:
+    return _like(near, lax.optimization_barrier_p, ins, outs)
+
+
+def transfer_eqn(source: Atom, result: Atom, near: Equation) -> Equation:
+    """A `device_put` into the memory space of `result`."""
+    return _like(
+        near,
+        dispatch.device_put_p,
+        [source],
+        [result],
+        devices=(result.aval.memory_space,),
+        srcs=(None,),
+        copy_semantics=(dispatch.ArrayCopySemantics.REUSE_INPUT,),
+    )
+
+
+def compute_on_eqn(
+    body: Jaxpr, ins: Sequence[Atom], outs: Sequence[Atom], near: Equation
+) -> Equation:
+    """What `compute_on("device_host")` would trace to, without tracing the body again."""
+    return _like(
+        near,
+        compute_on.compute_on_p,
+        ins,
+        outs,
+        jaxpr=body,
+        compute_type="device_host",
+        out_memory_spaces=tuple(var.aval.memory_space for var in outs),
+        compiler_options_json=None,
+    )
+
+
+def user_frames(traceback: Any) -> Iterator[tuple[str, int]]:
+    """The files and lines of a traceback that are not JAX's, innermost first."""
+    return (
+        (frame.file_name, frame.start_line) for frame in source_info_util.user_frames(traceback)
+    )
+
+
+def device_count(traced: Any, jaxpr: Jaxpr) -> int:
+    """How many devices a `Traced` would be lowered for."""
+    found = [traced._params["ctx_mesh"], jax.sharding.get_abstract_mesh()]
+    found += [var.aval.sharding.mesh for var in jaxpr.invars if is_array(var.aval)]
+    shardings = [*argument_shardings(traced), *traced._params["out_shardings"]]
+    shardings += [sharding for sharding, _ in dispatch.get_intermediate_shardings(jaxpr.jaxpr)]
+    counts = [s.num_devices for s in shardings if isinstance(s, jax.sharding.Sharding)]
+    return max([1, *counts, *(mesh.size for mesh in found if not mesh.empty)])
+
+
+def argument_shardings(traced: Any) -> list[Any]:
+    """For each argument of a `Traced`, its sharding, or `None` if it has none."""
+    pairs = zip(traced._params["in_shardings"], traced._meta_tys_flat)
+    return [
+        given if isinstance(given, jax.sharding.Sharding) else argument.sharding
+        for given, argument in pairs
+    ]

@@ -1,0 +1,147 @@
+"""Lowering rules' access to platforms, devices and callbacks."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax._src import callback, config, sharding_impls
+from jax._src.interpreters import mlir
+from jax._src.lib import _jax
+
+from placement._compat import effects, meshes
+from placement._compat.jaxprs import WIDE_DTYPES, Aval, Jaxpr, consts_of, trace
+
+Context = mlir.LoweringRuleContext
+
+
+def has_lowering(primitive: Any, platform: str) -> bool:
+    specific = mlir._platform_specific_lowerings.get(platform, ())
+    return primitive in specific or primitive in mlir._lowerings
+
+
+def is_export(ctx: Context) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def backend_of(ctx: Context) -> Any:
+    """The client that will run the module, or `None` if it is lowered for another platform."""
+    return ctx.module_context.get_backend(optional=True)
+
+
+def can_run(backend: Any) -> bool:
+    return not isinstance(backend, _jax.CompileOnlyPyClient)
+
+
+def device_count(ctx: Context) -> int:
+    axes = ctx.module_context.axis_context
+    if isinstance(axes, sharding_impls.SPMDAxisContext):
+        return axes.mesh.size
+    return getattr(axes, "num_devices", 1)
+
+
+def manual_axes(ctx: Context) -> tuple[Any, ...]:
+    """The axes of the enclosing `shard_map`s."""
+    axes = ctx.module_context.axis_context
+    if not isinstance(axes, sharding_impls.SPMDAxisContext):
+        return ()
+    return tuple(name for name in axes.mesh.axis_names if name in axes.manual_axes)
+
+
+def is_partly_manual(ctx: Context) -> bool:
+    mesh = getattr(ctx.module_context.axis_context, "mesh", None)
+    return mesh is not None and len(manual_axes(ctx)) < len(mesh.axis_names)
+
+
+def automatic_devices(ctx: Context) -> int:
+    """How many devices the compiler will partition the equation over."""
+    sizes = [ctx.module_context.axis_context.mesh.shape[name] for name in manual_axes(ctx)]  # pyright: ignore[reportAttributeAccessIssue]
+    return device_count(ctx) // math.prod(sizes)
+
+
+def tracks_varying_axes() -> bool:
+    return config._check_vma.value
+
+
+def lower_jaxpr(ctx: Context, jaxpr: Jaxpr, args: Sequence[Any]) -> Sequence[Any]:
+    """Lower the equations of `jaxpr` in place of the one being lowered."""
+    module = ctx.module_context
+    if ctx.platforms is not None:
+        module = module.replace(platforms=ctx.platforms)
+    pairs = zip(consts_of(jaxpr), jaxpr.constvars)
+    outs, tokens = mlir.jaxpr_subcomp(
+        module,
+        jaxpr.jaxpr,
+        ctx.name_stack,
+        ctx.tokens_in,
+        [mlir.ir_constant(value, aval=var.aval) for value, var in pairs],
+        *args,
+        dim_var_values=ctx.dim_var_values,
+        const_lowering=ctx.const_lowering,
+        outer_traceback=None,
+    )
+    ctx.tokens_out = tokens
+    return outs
+
+
+def module_jaxpr(ctx: Context) -> Jaxpr | None:
+    """The jaxpr of the whole module being lowered, which JAX does not hand to a rule."""
+    found, frame = None, sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_code is mlir.jaxpr_subcomp.__code__:
+            names = frame.f_locals
+            if names["ctx"].module is ctx.module_context.module:
+                found = names["jaxpr"]
+    return found
+
+
+def lower_untyped(
+    ctx: Context, fun: Callable[..., Any], args: Sequence[Any], avals: Sequence[Aval]
+) -> Sequence[Any]:
+    """Lower `fun` on bare arrays, free of the sharding and varying-axis types round them."""
+    mesh = contextlib.nullcontext() if manual_axes(ctx) else meshes.without_mesh()
+    wide = any(aval.dtype.name in WIDE_DTYPES for aval in avals) or config.enable_x64.value
+    with mesh, config._check_vma(False), config.disable_jit(False), config.enable_x64(wide):
+        return lower_jaxpr(ctx, trace(fun, avals), args)
+
+
+def constrain(ctx: Context, value: Any, aval: Aval) -> Any:
+    """Give `value` the sharding that `aval` has in an explicit mesh."""
+    return mlir.lower_with_sharding_in_types(ctx, value, aval)
+
+
+def emit_callback(
+    ctx: Context, fun: Callable[..., tuple[Any, ...]], args: Sequence[Any], ordered: bool
+) -> Sequence[Any]:
+    """Call `fun` on the host: once on the whole value, or once per shard in `shard_map`.
+
+    `fun` must return a tuple of NumPy arrays with exactly the shapes and dtypes of the results.
+    """
+    module = ctx.module_context
+    sharding = callback._callback_op_sharding(module.axis_context, None, ctx.avals_out)
+    token = ctx.tokens_in.get(effects.ORDERED) if ordered else None
+    # A side effect keeps XLA from dropping or merging calls, so that plans count them exactly.
+    outs, token, wrapper = callback.emit_python_callback(
+        ctx,
+        fun,
+        token,
+        list(args),
+        ctx.avals_in,
+        ctx.avals_out,
+        has_side_effect=True,
+        returns_token=True,  # On a TPU, this makes the program wait for a call without results.
+        sharding=sharding,
+    )
+    if wrapper is not None:
+        # On CPU and GPU, JAX registers `fun` inside a wrapper that checks its results again and
+        # narrows 64-bit ones by the running thread's setting. That is half of a small crossing.
+        direct = (lambda token, *xs: (token, *fun(*xs))) if ordered else fun
+        module.host_callbacks[module.host_callbacks.index(wrapper)] = direct
+    if ordered:
+        ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({effects.ORDERED: token})))
+    return outs
+
+
+def spread(ctx: Context, results: Sequence[Any], operands: Sequence[Any]) -> Sequence[Any]:
+    return results

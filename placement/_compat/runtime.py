@@ -1,0 +1,208 @@
+"""CPU clients of our own, and the thread-local JAX state that code on the host runs under."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import config, core
+from jax._src.interpreters import ad, batching
+from jax._src.interpreters import partial_eval as pe
+from jax._src.lib import xla_client
+
+from placement._compat import meshes
+
+_guard_in = config.transfer_guard_host_to_device
+_guard_out = config.transfer_guard_device_to_host
+
+
+def new_cpu_device() -> Any:
+    """The one device of a new CPU client that runs programs on the calling thread."""
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).local_devices()[0]
+
+
+def single_device_sharding(device: Any) -> Any:
+    make = getattr(jax.sharding, "make_single_device_sharding", None)
+    return make(device) if make else jax.sharding.SingleDeviceSharding(device)
+
+
+@functools.cache
+def _marker(device: Any) -> Any:
+    sharding = single_device_sharding(device)
+    fun = jax.jit(lambda x: x + x, in_shardings=sharding, out_shardings=sharding)
+    return fun.lower(jax.ShapeDtypeStruct((), np.float32)).compile()
+
+
+def wait_for_device(device: Any) -> None:
+    """Wait for the programs queued on `device`, by queuing one more."""
+
+    def run() -> None:
+        with jax.transfer_guard("allow"), contextlib.suppress(jax.errors.JaxRuntimeError):
+            _marker(device)(np.float32(0)).block_until_ready()
+
+    confined(run, device, False, moving=False)()
+
+
+def default_device() -> Any:
+    return config.default_device.value
+
+
+def x64_enabled() -> bool:
+    return config.enable_x64.value
+
+
+def jit_disabled() -> bool:
+    return config.disable_jit.value
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded in a jaxpr, below any `grad` or `vmap`."""
+    trace = core.trace_ctx.trace
+    while trace is not None and not isinstance(trace, pe.DynamicJaxprTrace):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
+def underlying(value: Any) -> Any:
+    """The array inside the tracers of an eager `grad`, `jvp` or `vmap`."""
+    while isinstance(value, (ad.JVPTracer, ad.LinearizeTracer, batching.BatchTracer)):
+        value = value.val if isinstance(value, batching.BatchTracer) else value.primal
+    return value
+
+
+_COMPILE_SETTINGS = (
+    config.enable_x64,
+    config.default_matmul_precision,
+    config.threefry_partitionable,
+    config.default_prng_impl,
+)
+
+
+@dataclass(frozen=True)
+class CompileSettings:
+    """The thread-local settings that change what lowering emits."""
+
+    values: tuple[Any, ...]
+
+    @classmethod
+    def current(cls) -> "CompileSettings":
+        return cls(tuple(setting.value for setting in _COMPILE_SETTINGS))
+
+    @property
+    def x64(self) -> bool:
+        return self.values[0]
+
+    def apply(self) -> None:
+        """Adopt them for the rest of the calling thread's life."""
+        for setting, value in zip(_COMPILE_SETTINGS, self.values):
+            setting.set_local(value)
+        config.disable_jit.set_local(False)
+
+
+def _unguarded(fun: Callable[..., Any], args: Sequence[Any]) -> Any:
+    # NumPy arrays that go to a CPU client are no transfer in the sense of `transfer_guard`.
+    with jax.transfer_guard("allow"):
+        return fun(*args)
+
+
+def executable_caller(
+    compiled: Any, held: Sequence[Any], x64: bool
+) -> Callable[..., tuple[Any, ...]]:
+    """Call a compiled function on `held` and NumPy arrays, whatever the running thread's settings."""
+    swap, restore, asarray = config.enable_x64.swap_local, config.enable_x64.set_local, np.asarray
+
+    def call(*args: Any) -> tuple[Any, ...]:
+        if _guard_in.value not in (None, "allow") or _guard_out.value not in (None, "allow"):
+            return _unguarded(call, args)
+        before = swap(x64)
+        try:
+            return tuple([asarray(out) for out in compiled(*held, *args)])
+        finally:
+            restore(before)
+
+    return call
+
+
+class _Moving(core.Trace):
+    """Eager evaluation that first copies operands of other clients to one device.
+
+    A default device is not enough: an operation on an array that the body closed over would be
+    queued on that array's client, behind the program that is waiting for the body.
+    """
+
+    def __init__(self, device: Any) -> None:
+        super().__init__()
+        self.sharding = single_device_sharding(device)
+        self.devices = {device}
+
+    def _move(self, value: Any) -> Any:
+        if isinstance(value, core.Tracer) or not isinstance(value, jax.Array):
+            return value
+        if value.sharding.device_set == self.devices:
+            return value
+        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            words = self._move(getattr(value, "_base_array", None))
+            return jax.random.wrap_key_data(words, impl=jax.random.key_impl(value))
+        moved: Any = jax.device_put(np.asarray(value), self.sharding)
+        weak = value.weak_type and not moved.weak_type  # pyright: ignore[reportAttributeAccessIssue]
+        return jax.lax.convert_element_type_p.bind(
+            moved, new_dtype=moved.dtype, weak_type=True, sharding=None
+        ) if weak else moved  # fmt: skip
+
+    def stage_value(self, val: Any) -> Any:
+        return core.eval_trace.stage_value(val)
+
+    def process_primitive(self, primitive: Any, tracers: Any, params: Any, /) -> Any:
+        with core.set_current_trace(core.eval_trace):
+            operands = [self._move(operand) for operand in tracers]
+            return core.eval_trace.process_primitive(primitive, operands, params)
+
+    def _call(self, fun: Any, operands: Any) -> Any:
+        with core.set_current_trace(self):
+            return fun.call_wrapped(*operands)
+
+    def process_custom_jvp_call(
+        self, primitive: Any, fun: Any, jvp: Any, tracers: Any, /, **_: Any
+    ) -> Any:
+        return self._call(fun, tracers)
+
+    def process_custom_vjp_call(
+        self, primitive: Any, fun: Any, fwd: Any, bwd: Any, tracers: Any, /, **_: Any
+    ) -> Any:
+        return self._call(fun, tracers)
+
+
+def confined(
+    fun: Callable[..., Any], device: Any, x64: bool, moving: bool = True
+) -> Callable[..., Any]:
+    """`fun`, with its JAX operations running eagerly on `device` and outside any mesh.
+
+    The settings are swapped directly, since their context managers cost as much as a crossing.
+    """
+    trace: Any = _Moving(device) if moving else core.eval_trace
+    on_device, wide = config.default_device, config.enable_x64
+    strong, weak, axes = core.trace_state_strong_ref, core.trace_state, core.axis_env_state
+    abstract, concrete = meshes.abstract, meshes.concrete
+    reference, no_axes, no_mesh = trace._weakref, core.top_axis_env, meshes.NO_MESH
+
+    def call(*args: Any) -> Any:
+        if _guard_in.value not in (None, "allow") or _guard_out.value not in (None, "allow"):
+            return _unguarded(call, args)
+        a, b = on_device.swap_local(device), wide.swap_local(x64)
+        c, d, e = strong.swap_local(trace), weak.swap_local(reference), axes.swap_local(no_axes)
+        f, g = abstract.swap_local(no_mesh), concrete.swap_local(meshes.NO_DEVICES)
+        try:
+            return fun(*args)
+        finally:
+            on_device.set_local(a)
+            wide.set_local(b)
+            strong.set_local(c)
+            weak.set_local(d)
+            axes.set_local(e)
+            abstract.set_local(f)
+            concrete.set_local(g)
+
+    return call

@@ -1,0 +1,81 @@
+"""From a traced function to its `Plan`, by the same `partition` that lowering uses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from placement import _jaxprs, _partition
+from placement._compat import jaxprs as compat
+from placement._explain import advice
+from placement._explain.summary import Summary
+from placement._marks.regions import MARKS, holds_python, program_p
+from placement._partition.ir import Scope
+from placement._plan import Plan
+from placement._targets.target import Target
+
+
+def plan_of(
+    trace: Callable[[], jax.stages.Traced], name: str, target: str | None, plain_jit: bool = False
+) -> Plan:
+    """Plan what `trace()` returns. With `plain_jit`, it will be lowered by `jax.jit` alone."""
+    with jax.disable_jit(False):
+        traced = trace()
+        jaxpr = compat.as_lowered(traced)
+        shardings = compat.argument_shardings(traced)
+        if target is None:
+            chosen = Target.resolve(_platform(shardings), _partition.rehearsal(jaxpr))
+        else:
+            chosen = Target.resolve(target)
+        scope = Scope(
+            function=name,
+            devices=compat.device_count(traced, jaxpr),
+            auto=not plain_jit,
+            separate=plain_jit or not _has_work_outside_programs(jaxpr, chosen, set()),
+        )
+        block = _partition.partition(jaxpr, chosen, scope)
+    split = [s is not None and not s.is_fully_replicated for s in shardings]
+    summary = Summary({var for var, is_split in zip(block.invars, split) if is_split})
+    totals = summary.add(block)
+    programs = (e.params["program"] for e in _jaxprs.walk(jaxpr.eqns) if e.primitive is program_p)
+    may_block = (
+        next(programs).block
+        if scope.separate and not plain_jit and totals.crossings
+        else not plain_jit
+    )
+    return Plan(
+        target=chosen.name,
+        segments=tuple(summary.segments),
+        crossings=totals.crossings,
+        bytes_to_host=totals.to_host,
+        bytes_to_device=totals.to_device,
+        exact=totals.exact,
+        blocks=may_block and holds_python(jaxpr),
+        advice=advice.advise(summary.placed, chosen),
+        _function=name,
+    )
+
+
+def _platform(shardings: list[Any]) -> str:
+    for sharding in shardings:
+        if sharding is not None and not isinstance(
+            getattr(sharding, "mesh", None), jax.sharding.AbstractMesh
+        ):
+            return next(iter(sharding.device_set)).platform
+    return jax.default_backend()
+
+
+def _has_work_outside_programs(jaxpr: compat.Jaxpr, target: Target, seen: set[int]) -> bool:
+    if id(jaxpr) in seen:
+        return False
+    seen.add(id(jaxpr))
+    return any(
+        eqn.primitive in MARKS
+        or target.needs_host(eqn)
+        or any(
+            _has_work_outside_programs(j, target, seen)
+            for j in _jaxprs.bodies(eqn, target.platform)
+        )
+        for eqn in jaxpr.eqns
+        if eqn.primitive is not program_p
+    )

@@ -1,0 +1,138 @@
+"""The one way in which every pass looks inside equations."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Literal, Var
+
+from placement._compat import jaxprs as compat
+from placement._compat.jaxprs import Atom, Aval, Equation, Jaxpr
+
+# Primitives that only call a jaxpr once they are lowered, and the parameter that holds it.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+    "linear_call": "callee",
+    "placement_region": "call_jaxpr",
+    "placement_program": "call_jaxpr",
+    "placement_progress": "call_jaxpr",
+}
+
+
+def subjaxprs(eqn: Equation) -> list[Jaxpr]:
+    """Every jaxpr in the parameters of `eqn`."""
+    found = []
+    for value in eqn.params.values():
+        if isinstance(value, tuple):
+            found += filter(compat.is_jaxpr, value)
+        elif compat.is_jaxpr(value):
+            found.append(value)
+    return found
+
+
+def with_subjaxprs(eqn: Equation, replacements: Iterable[Jaxpr]) -> Equation:
+    """`eqn` with other jaxprs, given in the order of `subjaxprs`."""
+    rest = iter(replacements)
+
+    def replace(value: Any) -> Any:
+        if compat.is_jaxpr(value):
+            return next(rest)
+        if isinstance(value, tuple) and any(map(compat.is_jaxpr, value)):
+            return getattr(value, "_make", tuple)(map(replace, value))
+        return value
+
+    return eqn.replace(params={name: replace(value) for name, value in eqn.params.items()})
+
+
+def callee(eqn: Equation, platform: str) -> tuple[Jaxpr, Sequence[Atom]] | None:
+    """If `eqn` does nothing but call one jaxpr on `platform`, that jaxpr and its arguments."""
+    name, params = eqn.primitive.name, eqn.params
+    if name in _CALLS:
+        return params[_CALLS[name]], eqn.invars
+    if name == "custom_linear_solve":
+        lengths = params["const_lengths"]
+        start = lengths.matvec + lengths.vecmat
+        consts = eqn.invars[start : start + lengths.solve]
+        return params["jaxprs"].solve, [*consts, *eqn.invars[sum(lengths) :]]
+    if name == "cond" and params.get("branches_platforms"):
+        for branch, platforms in zip(params["branches"], params["branches_platforms"]):
+            if platforms is None or platform in platforms:
+                return branch, eqn.invars[1:]
+    return None
+
+
+def bodies(eqn: Equation, platform: str) -> list[Jaxpr]:
+    """The jaxprs of `eqn` that can run on `platform`."""
+    call = callee(eqn, platform)
+    return subjaxprs(eqn) if call is None else [call[0]]
+
+
+def walk(eqns: Iterable[Equation], platform: str | None = None) -> Iterator[Equation]:
+    """`eqns` and all that is inside them, in order. A jaxpr that is used twice is entered once.
+
+    With a `platform`, jaxprs that cannot run there are left out.
+    """
+    seen: set[int] = set()
+    stack = [iter(eqns)]
+    while stack:
+        eqn = next(stack[-1], None)
+        if eqn is None:
+            stack.pop()
+            continue
+        yield eqn
+        for inner in reversed(subjaxprs(eqn) if platform is None else bodies(eqn, platform)):
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                stack.append(iter(inner.eqns))
+
+
+def only(eqn: Equation) -> Jaxpr:
+    """A jaxpr of this one equation, with an input for each operand."""
+    invars = [Var(atom.aval) for atom in eqn.invars]
+    return compat.build(invars, eqn.outvars, [eqn.replace(invars=invars)])
+
+
+def variables(atoms: Iterable[Atom]) -> list[Atom]:
+    return [atom for atom in atoms if type(atom) is not Literal]
+
+
+def free_variables(eqns: Iterable[Equation], outs: Iterable[Atom] = ()) -> list[Atom]:
+    """What `eqns` and `outs` read and `eqns` do not define, in order of first use."""
+    defined: set[Atom] = set()
+    free: dict[Atom, None] = {}
+    for eqn in eqns:
+        free.update((var, None) for var in variables(eqn.invars) if var not in defined)
+        defined.update(eqn.outvars)
+    free.update((var, None) for var in variables(outs) if var not in defined)
+    return list(free)
+
+
+def substitute(eqn: Equation, names: dict[Atom, Atom]) -> Equation:
+    return eqn.replace(invars=[read(atom, names) for atom in eqn.invars])
+
+
+def read(atom: Atom, names: dict[Atom, Atom]) -> Atom:
+    return atom if type(atom) is Literal else names.get(atom, atom)
+
+
+def nbytes(aval: Aval) -> int:
+    """The size of a value. A symbolic dimension counts as 1."""
+    if not compat.is_array(aval) or aval.dtype == jax.dtypes.float0:
+        return 0
+    return math.prod(d if isinstance(d, int) else 1 for d in aval.shape) * aval.dtype.itemsize
+
+
+def in_host_memory(aval: Aval) -> bool:
+    return compat.is_array(aval) and aval.memory_space == jax.memory.Space.Host
+
+
+def is_key(aval: Aval) -> bool:
+    return jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)

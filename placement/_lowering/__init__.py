@@ -1,0 +1,5 @@
+"""Each segment becomes `compute_on` or a callback. Importing this registers the rules."""
+
+from placement._lowering import eager, rules
+
+__all__ = ["eager", "rules"]

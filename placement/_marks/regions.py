@@ -1,0 +1,119 @@
+"""The primitives that hold traced code: a region, a whole program, a function with bars."""
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+
+from placement import _jaxprs, _source
+from placement._compat import calls, effects
+from placement._compat import jaxprs as compat
+from placement._errors import PlacementError
+from placement._marks import leaves
+from placement._marks.python import python_p
+
+
+@dataclass(frozen=True)
+class Mark:
+    """What `on_host` or `on_device` says about a function. `line` is where it was applied."""
+
+    name: str
+    side: Literal["host", "device"]
+    via: str = "auto"
+    line: str = ""
+
+
+@dataclass(frozen=True)
+class Program:
+    """What `placement.jit` says about a function."""
+
+    name: str
+    auto: bool
+    rehearse: str | None
+    block: bool
+    line: str = ""
+
+
+region_p = calls.call_primitive("placement_region")  # Parameter `mark`.
+program_p = calls.call_primitive("placement_program")  # Parameter `program`.
+# Parameter `add_bars`, from jaxpr to jaxpr. It is applied while lowering, so no transformation
+# sees the bars, and it is `None` in the backward pass.
+progress_p = calls.call_primitive("placement_progress", transposed={"add_bars": None})
+MARKS = (region_p, program_p, progress_p, python_p)
+
+
+@contextlib.contextmanager
+def explaining_refusals() -> Iterator[None]:
+    """Say which effect JAX refused to transform, and what to do about it."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, PlacementError) or not effects.is_refusal(error):
+            raise
+        # JAX names no equation, but the rule that refused has the jaxprs among its variables.
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        values = [y for x in frame.f_locals.values() for y in (x if type(x) is tuple else [x])]
+        eqns = [eqn for value in values if compat.is_jaxpr(value) for eqn in value.eqns]
+        for eqn in _jaxprs.walk(eqns):
+            if eqn.primitive is python_p and effects.ORDERED in eqn.effects:
+                body = eqn.params["call"].body
+                line = _source.line_of(eqn.source_info.traceback) or body.line
+                raise PlacementError(
+                    f"The effect {_source.describe(body.name, line)} cannot run exactly once here: "
+                    "JAX repeats or merges what is inside a vmapped `cond`, a `while_loop` with a "
+                    f"batched predicate, and `remat` under `grad` ({error}). Move the effect out "
+                    "of it, or pass `exact=False` if extra calls do no harm."
+                ) from error
+        raise
+
+
+for _primitive in (region_p, program_p, progress_p):
+    calls.explain_failures(_primitive, explaining_refusals)
+
+
+def call(
+    primitive: Any,
+    fun: Callable[..., Any],
+    arrays: Sequence[Any],
+    origin: Any,
+    **params: Any,
+) -> tuple[Any, compat.Jaxpr]:
+    """Trace `fun(*arrays)` anew and bind it as one equation. Returns the result and the body.
+
+    Args:
+        primitive: One of this module's.
+        fun: May return any pytree. Leaves that are not arrays bypass the equation.
+        arrays: Its arguments.
+        origin: How JAX's errors should describe the function.
+        **params: The primitive's own parameter.
+    """
+    skeletons = []
+
+    def flat(*args: Any) -> list[Any]:
+        outs, skeleton = leaves.split(fun(*args))
+        skeletons.append(skeleton)
+        return outs
+
+    with explaining_refusals():
+        jaxpr = compat.trace(flat, [jax.typeof(array) for array in arrays], origin)
+    jaxpr, closed_over = compat.lift_consts(jaxpr, _must_be_operand)
+    outs = primitive.bind(*closed_over, *arrays, call_jaxpr=jaxpr, **params)
+    return skeletons[0].fill(outs), jaxpr
+
+
+def name_in(params: dict[str, Any]) -> str:
+    """The user's name for the function in an equation of one of the `MARKS`."""
+    owner = params["call"].body if "call" in params else params.get("program") or params.get("mark")
+    return owner.name if owner else "progress"
+
+
+def holds_python(jaxpr: compat.Jaxpr) -> bool:
+    """Whether running `jaxpr` runs Python bodies of ours."""
+    return any(eqn.primitive in (python_p, progress_p) for eqn in _jaxprs.walk(jaxpr.eqns))
+
+
+def _must_be_operand(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer) or not compat.is_array(jax.typeof(value))

@@ -1,0 +1,29 @@
+"""A jaxpr and a target in, segments with routes and reasons out. No device is needed.
+
+| Module | Step |
+| --- | --- |
+| `flatten` | inlines calls and regions, and gives each equation a side |
+| `loops`, `stream` | move work out of loops, and split large regions |
+| `schedule` | orders the work so that it crosses as seldom as it can |
+| `segments`, `host_form`, `wire` | make each group one program, and lay out what crosses |
+"""
+
+from placement import _jaxprs
+from placement._compat.jaxprs import Jaxpr
+from placement._marks.regions import program_p
+from placement._partition import flatten, segments, wire
+from placement._partition.ir import Block, Scope
+from placement._targets.target import Target
+
+
+def rehearsal(jaxpr: Jaxpr) -> str | None:
+    """The target that the outermost rehearsing program in `jaxpr` asks for."""
+    programs = (e.params["program"] for e in _jaxprs.walk(jaxpr.eqns) if e.primitive is program_p)
+    return next((program.rehearse for program in programs if program.rehearse), None)
+
+
+def partition(jaxpr: Jaxpr, target: Target, scope: Scope) -> Block:
+    """Split `jaxpr` into device work and host segments."""
+    block = segments.assemble(flatten.Flattener(target).block(jaxpr, scope), target)
+    wire.check_transfer_limit(block, target, scope.function)
+    return block

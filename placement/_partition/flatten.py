@@ -1,0 +1,195 @@
+"""Inline calls and regions until every equation has a side."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import Literal, Var
+
+from placement import _jaxprs, _source
+from placement._compat import jaxprs as compat
+from placement._compat import lowering
+from placement._compat.jaxprs import Atom, Equation, Jaxpr
+from placement._errors import PlacementError
+from placement._marks.python import python_p
+from placement._marks.regions import MARKS, Mark, program_p, progress_p, region_p
+from placement._partition import loops, stream, units
+from placement._partition.ir import Block, Kind, Scope, Unit
+from placement._targets import operations
+from placement._targets.target import Target
+
+
+def _join(inner: Any, outer: Any) -> Any:
+    return inner + outer if inner is not None and outer is not None else inner or outer
+
+
+class Flattener:
+    """Copies a jaxpr into units. Every variable is new, and constants become literals."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._needs_work: dict[Jaxpr, bool] = {}
+
+    def block(self, jaxpr: Jaxpr, scope: Scope, bound: Sequence[Atom | None] = ()) -> Block:
+        """Flatten one jaxpr. Leading inputs with an atom in `bound` read that atom directly."""
+        invars = [Var(var.aval) for var in jaxpr.invars]
+        args = [*(atom or var for atom, var in zip(bound, invars)), *invars[len(bound) :]]
+        out: list[Unit] = []
+        outvars = self._inline(jaxpr, args, scope, out, None)
+        return Block(invars, outvars, units.join_runs(out, self.target) if scope.on_host else out)
+
+    def needs_work(self, eqn: Equation) -> bool:
+        """Whether there is a mark, a transfer or something the device cannot run in `eqn`."""
+        if eqn.primitive in MARKS:
+            return True
+        if eqn.primitive.name == "compute_on":
+            return any(inner.primitive in MARKS for inner in _jaxprs.walk([eqn]))
+        for body in _jaxprs.bodies(eqn, self.target.platform):
+            if body not in self._needs_work:
+                self._needs_work[body] = any(
+                    units.is_transfer(inner) or self.needs_work(inner) for inner in body.eqns
+                )
+            if self._needs_work[body]:
+                return True
+        return self.target.needs_host(eqn)
+
+    def _inline(
+        self, jaxpr: Jaxpr, args: Sequence[Atom], scope: Scope, out: list[Unit], site: Any
+    ) -> list[Atom]:
+        names = dict(zip(jaxpr.invars, args))
+        names.update(
+            (v, Literal(c, v.aval)) for v, c in zip(jaxpr.constvars, compat.consts_of(jaxpr))
+        )
+        for eqn in jaxpr.eqns:
+            info = eqn.source_info
+            if site is not None:
+                info = compat.SourceInfo(
+                    _join(info.traceback, site.traceback), site.name_stack + info.name_stack
+                )
+            invars = [_jaxprs.read(atom, names) for atom in eqn.invars]
+            outvars = [Var(var.aval) for var in eqn.outvars]
+            copy = eqn.replace(invars=invars, outvars=outvars, source_info=info)
+            names.update(zip(eqn.outvars, self._equation(copy, scope, out)))
+        return [_jaxprs.read(atom, names) for atom in jaxpr.outvars]
+
+    def _equation(self, eqn: Equation, scope: Scope, out: list[Unit]) -> Sequence[Atom]:
+        if not scope.on_host and not self.needs_work(eqn):
+            out.append(Unit(Kind.DEVICE, [eqn], scope))
+        elif scope.separate and eqn.primitive in MARKS:
+            alone = self.block(_jaxprs.only(eqn), dataclasses.replace(scope, separate=False))
+            out.append(Unit(Kind.DEVICE, [eqn], scope, [alone]))
+        elif eqn.primitive is region_p:
+            return self._region(eqn, scope, out)
+        elif eqn.primitive is python_p:
+            units.add_python(eqn, scope, out)
+        elif call := self._inlinable(eqn, scope):
+            if eqn.primitive is program_p:
+                scope = _within(eqn.params["program"], scope)
+            return self._inline(*call, scope, out, _site(eqn, eqn.params.get("name")))
+        elif scope.on_host and not self._must_cut(eqn, scope):
+            out.append(Unit(Kind.TRACED, [eqn], scope))
+        elif self._enters(eqn, scope):
+            self._control_flow(eqn, scope, out)
+        elif scope.on_host:
+            out.append(Unit(Kind.DEVICE, [eqn], scope))
+        else:
+            out.append(self._moved(eqn, scope))
+        return eqn.outvars
+
+    def _inlinable(self, eqn: Equation, scope: Scope) -> tuple[Jaxpr, Sequence[Atom]] | None:
+        name, params = eqn.primitive.name, eqn.params
+        if eqn.primitive is progress_p and params["add_bars"]:
+            with eqn.ctx.manager:
+                return params["add_bars"](params["call_jaxpr"]), eqn.invars
+        if name == "jit" and not scope.on_host and compat.pins_shardings(eqn):
+            return None
+        if name == "remat2" and params["differentiated"]:
+            return None  # Its barrier is what makes the compiler recompute.
+        return _jaxprs.callee(eqn, "cpu" if scope.on_host else self.target.platform)
+
+    def _region(self, eqn: Equation, scope: Scope, out: list[Unit]) -> list[Atom]:
+        mark, body = eqn.params["mark"], eqn.params["call_jaxpr"]
+        site = _site(eqn, mark.name)
+        if _absorbs(scope.mark, mark):
+            return self._inline(body, eqn.invars, scope, out, site)
+        line = _source.line_of(eqn.source_info.traceback) or _source.line_of(scope.trace)
+        mark = dataclasses.replace(mark, line=line or mark.line)
+        inner = dataclasses.replace(scope, mark=mark, line=mark.line)
+        work: list[Unit] = []
+        results = self._inline(body, eqn.invars, inner, work, site)
+        work, results = stream.in_parts(work, results, mark)
+        out += units.join_runs(work, self.target)
+        return results
+
+    def _must_cut(self, eqn: Equation, scope: Scope) -> bool:
+        for inner in _jaxprs.walk([eqn], "cpu"):
+            if inner.primitive is region_p and not _absorbs(scope.mark, inner.params["mark"]):
+                return True
+            if inner.params.get("add_bars") or operations.is_bound_to_device(inner):
+                return True
+            if not lowering.has_lowering(inner.primitive, "cpu") and not _jaxprs.subjaxprs(inner):
+                return True
+        return False
+
+    def _enters(self, eqn: Equation, scope: Scope) -> bool:
+        if scope.on_host and eqn.primitive.name in ("scan", "while", "cond", "remat2", "shard_map"):
+            return True
+        inside = (inner for body in _jaxprs.subjaxprs(eqn) for inner in body.eqns)
+        return any(units.is_transfer(inner) or self.needs_work(inner) for inner in inside)
+
+    def _control_flow(self, eqn: Equation, scope: Scope, out: list[Unit]) -> None:
+        inner = dataclasses.replace(scope, trace=_join(eqn.source_info.traceback, scope.trace))
+        name, bodies = eqn.primitive.name, _jaxprs.subjaxprs(eqn)
+        if name in ("scan", "while"):
+            bound = loops.constants(eqn)
+            blocks = [self.block(body, inner, consts) for body, consts in zip(bodies, bound)]
+            out += loops.optimize(Unit(Kind.DEVICE, [eqn], scope, blocks), self.target)
+            return
+        if name == "shard_map":
+            mesh, axes = eqn.params["mesh"], eqn.params["newly_manual_axes"]
+            manual = {*axes, *mesh.manual_axes}
+            rest = [size for axis, size in mesh.shape.items() if axis not in manual]
+            inner = dataclasses.replace(inner, devices=max(rest, default=1))
+            with compat.inside_shard_map(eqn):
+                blocks = [self.block(bodies[0], inner)]
+        else:
+            operands = eqn.invars[1:] if name == "cond" else eqn.invars
+            known = name in ("cond", "remat2", "jit")
+            literals = (
+                [atom if type(atom) is Literal else None for atom in operands] if known else []
+            )
+            blocks = [self.block(body, inner, literals) for body in bodies]
+        out.append(Unit(Kind.DEVICE, [eqn], scope, blocks))
+
+    def _moved(self, eqn: Equation, scope: Scope) -> Unit:
+        name, line, target = eqn.primitive.name, scope.line_of(eqn), self.target.name
+        if scope.mark is not None:
+            raise PlacementError(
+                f"`{name}` ({line}) cannot run on a {target}, but it is inside the `on_device` "
+                f"function `{scope.mark.name}`. Mark that step `on_host`, or drop `on_device`."
+            )
+        if not scope.auto:
+            raise PlacementError(
+                f"`{name}` ({line}) cannot run on a {target}, and nothing in `{scope.function}` "
+                "moves unless it is marked. Mark that step `on_host`, or use `placement.jit` "
+                "with `auto=True`."
+            )
+        moved = dataclasses.replace(scope, mark=Mark(name, "host", line=line))
+        unit = units.traced([eqn], moved, self.target)
+        unit.reason = f"moved automatically: {name} cannot run on a {target}"
+        return unit
+
+
+def _absorbs(outer: Mark | None, inner: Mark) -> bool:
+    """Whether `inner` asks for nothing that `outer` does not already give."""
+    return outer is not None and outer.side == inner.side and inner.via in ("auto", outer.via)
+
+
+def _within(program: Any, scope: Scope) -> Scope:
+    line = program.line or scope.line
+    return dataclasses.replace(scope, function=program.name, auto=program.auto, line=line)
+
+
+def _site(eqn: Equation, name: str | None) -> Any:
+    info = eqn.source_info
+    return info.replace(name_stack=info.name_stack.extend(name)) if name else info

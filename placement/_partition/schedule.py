@@ -1,0 +1,171 @@
+"""Ordering units so that they cross as seldom as their dependencies and effects allow.
+
+Work runs in phases that alternate between two sides. Putting every unit in the earliest phase of
+its side gives as many host phases as the longest chain that alternates, and none can do better.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from placement import _jaxprs
+from placement._compat import effects
+from placement._compat import jaxprs as compat
+from placement._compat.jaxprs import Atom
+from placement._partition import units
+from placement._partition.groups import Groups
+from placement._partition.ir import Kind, Route, Unit
+from placement._targets.target import Target
+
+Before = dict[Unit, list[Unit]]
+
+
+@dataclass(frozen=True)
+class Group:
+    """Units that run together: on the host by `route`, or on the device if that is `None`."""
+
+    route: Route | None
+    units: list[Unit]
+
+
+def schedule(work: Sequence[Unit], target: Target) -> list[Group]:
+    if all(unit.kind is Kind.DEVICE for unit in work):
+        return [Group(None, list(work))]
+    before = _dependencies(work)
+    plain = _groups(_phases(work, before, _on_host), before)
+    glue = _glue(work, before, target) if _crossings(plain) > 1 else None
+    if not glue:
+        return plain
+    return min(plain, _groups(_phases_with_glue(work, before, glue), before), key=_crossings)
+
+
+def _on_host(unit: Unit) -> bool:
+    return unit.kind is not Kind.DEVICE
+
+
+def _crossings(groups: Sequence[Group]) -> int:
+    return sum(group.route is not None for group in groups)
+
+
+def _dependencies(work: Sequence[Unit]) -> Before:
+    maker: dict[Atom, Unit] = {}
+    before: Before = {}
+    last_effect: list[Unit] = []
+    for unit in work:
+        before[unit] = [maker[var] for var in units.inputs(unit) if var in maker]
+        for eqn in unit.eqns:
+            for var in eqn.outvars:
+                maker[var] = unit
+        eqn = unit.eqns[0]
+        if eqn.effects and compat.has_side_effect(eqn) and eqn.effects != effects.INEXACT:
+            before[unit] += last_effect
+            last_effect = [unit]
+    return before
+
+
+def _phases(
+    work: Sequence[Unit], before: Before, is_odd: Callable[[Unit], bool | None]
+) -> dict[Unit, int]:
+    """The earliest phase of each unit: odd or even as `is_odd` says, either if it says `None`."""
+    phase: dict[Unit, int] = {}
+    for unit in work:
+        earliest = max([phase.get(other, 0) for other in before[unit]], default=0)
+        odd = is_odd(unit)
+        phase[unit] = earliest if odd is None else earliest + (earliest % 2 != odd)
+    return phase
+
+
+def _by_phase(phase: dict[Unit, int]) -> list[tuple[int, list[Unit]]]:
+    members: dict[int, list[Unit]] = {}
+    for unit, number in phase.items():
+        members.setdefault(number, []).append(unit)
+    return sorted(members.items())
+
+
+def _glue(work: Sequence[Unit], before: Before, target: Target) -> set[Unit]:
+    """The cheap device units that follow host work, directly or through each other."""
+    only_callbacks = all(unit.route == "callback" for unit in work if _on_host(unit))
+    scale: dict[Unit, int] = {}
+    glue = set()
+    for unit in work:
+        if _on_host(unit):
+            scale[unit] = units.largest_value(unit.eqns)
+        elif near := [scale[other] for other in before[unit] if other in scale]:
+            if not units.is_glue(unit, max(near)):
+                continue
+            if only_callbacks or not target.obstacle(unit.eqns, unit.scope.devices > 1):
+                scale[unit] = max(near)
+                glue.add(unit)
+    return glue
+
+
+def _phases_with_glue(work: Sequence[Unit], before: Before, glue: set[Unit]) -> dict[Unit, int]:
+    """The fewest host phases if glue may run anywhere, with glue on the device where it can be."""
+    earliest = _phases(work, before, lambda unit: None if unit in glue else _on_host(unit))
+    last = max(earliest[unit] for unit in work if _on_host(unit)) + 1
+    latest = dict.fromkeys(work, last)
+    for unit in reversed(work):
+        if unit not in glue:
+            latest[unit] -= latest[unit] % 2 != _on_host(unit)
+        for other in before[unit]:
+            latest[other] = min(latest[other], latest[unit])
+    phase: dict[Unit, int] = {}
+    for unit in work:
+        ready = max([phase[other] for other in before[unit]], default=0)
+        on_own_side = ready + (ready % 2 != _on_host(unit))
+        phase[unit] = min(on_own_side, latest[unit])
+    return phase
+
+
+def _groups(phase: dict[Unit, int], before: Before) -> list[Group]:
+    groups = []
+    for number, members in _by_phase(phase):
+        groups += _by_route(members, before) if number % 2 else [Group(None, members)]
+    return groups
+
+
+def _by_route(members: list[Unit], before: Before) -> list[Group]:
+    """Split a host phase. Work that may take either route joins a callback that it touches."""
+    # A callback would fetch values in host memory to the device first.
+    free = {
+        unit
+        for unit in members
+        if unit.route == "callback" or not (unit.route or any(map(units.is_transfer, unit.eqns)))
+    }
+    touching: Groups[Unit] = Groups()
+    for unit in members:
+        for other in before[unit]:
+            if unit in free and other in free:
+                touching.join(unit, other)
+    route: dict[Unit, Route] = {}
+    for group in touching.split(members):
+        if any(unit.route == "callback" for unit in group):
+            route.update(dict.fromkeys(group, "callback"))
+        else:
+            route.update(dict.fromkeys(group, "compute_on"))
+    orders = [_by_phase(_phases(members, before, lambda u, r=r: route[u] == r)) for r in _ROUTES]
+    return [Group(route[run[0]], _traced_together(run, before)) for _, run in min(orders, key=len)]
+
+
+_ROUTES = ("callback", "compute_on")
+
+
+def _traced_together(members: list[Unit], before: Before) -> list[Unit]:
+    """Order a crossing so that Python bodies cut its traced work into few executables."""
+    phase = _phases(members, before, lambda unit: unit.kind is Kind.PYTHON)
+    return [unit for _, run in _by_phase(phase) for unit in run]
+
+
+def live(work: Sequence[Unit], results: Sequence[Atom]) -> list[Unit]:
+    """`work` without the equations whose results nothing reads."""
+    needed = set(_jaxprs.variables(results))
+    kept = []
+    for unit in reversed(work):
+        eqns = []
+        for eqn in reversed(unit.eqns):
+            if not needed.isdisjoint(eqn.outvars) or (eqn.effects and compat.has_side_effect(eqn)):
+                needed.update(_jaxprs.variables(eqn.invars))
+                eqns.append(eqn)
+        if eqns:
+            unit.eqns = eqns[::-1]
+            kept.append(unit)
+    return kept[::-1]

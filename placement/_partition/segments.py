@@ -1,0 +1,135 @@
+"""Turning each scheduled group of host units into a segment."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Var
+
+from placement import _jaxprs
+from placement._compat import jaxprs as compat
+from placement._compat.jaxprs import Atom, Equation
+from placement._partition import schedule
+from placement._partition.host_form import host_form
+from placement._partition.ir import Block, HostSegment, Kind, Route, Unit
+from placement._targets import operations
+from placement._targets.target import Target
+
+
+def assemble(block: Block, target: Target) -> Block:
+    """Schedule a flattened block, and those inside it."""
+    groups = schedule.schedule(schedule.live(block.steps, block.outvars), target)
+    reads = [_jaxprs.free_variables(e for u in group.units for e in u.eqns) for group in groups]
+    shared = {var for read in reads for var in read}.union(_jaxprs.variables(block.outvars))
+    steps: list[Any] = []
+    for group in groups:
+        if group.route is not None:
+            steps += _host_steps(group.units, group.route, shared, target)
+            continue
+        for unit in group.units:
+            if unit.blocks:
+                unit.blocks = [assemble(inner, target) for inner in unit.blocks]
+            steps.append(unit)
+    return Block(block.invars, block.outvars, steps)
+
+
+def _host_steps(work: list[Unit], route: Route, shared: set[Atom], target: Target) -> list[Any]:
+    """A segment, between the device equations that hand its operands and results over."""
+    eqns = [eqn for unit in work for eqn in unit.eqns]
+    before = _passed_through(eqns, shared)
+    passed = {var for eqn in before for var in eqn.outvars}
+    invars = _jaxprs.free_variables(eqns)
+    outvars = [v for eqn in eqns for v in eqn.outvars if v in shared and v not in passed]
+    body = host_form(eqns, invars, outvars, offloaded=route == "compute_on")
+    body, invars = _without_unused_inputs(body, invars)
+    after: list[Equation] = []
+    if route == "callback":
+        invars, fetches = _in_device_memory(invars, eqns[0], fetch=True)
+        outvars, after = _in_device_memory(outvars, eqns[0], fetch=False)
+        before += fetches
+    scope = dataclasses.replace(work[0].scope, mark=None)
+    first = next(unit for unit in work if unit.kind is not Kind.DEVICE)
+    segment = HostSegment(
+        name=_name(work),
+        route=route,
+        reason=_reason(work, route, body.eqns, target),
+        line=first.line,
+        invars=invars,
+        outvars=outvars,
+        body=body,
+        units=work,
+    )
+    return [
+        *(Unit(Kind.DEVICE, [eqn], scope) for eqn in before),
+        *([segment] if outvars or body.effects else []),
+        *(Unit(Kind.DEVICE, [eqn], scope) for eqn in after),
+    ]
+
+
+def _passed_through(eqns: Sequence[Equation], shared: set[Atom]) -> list[Equation]:
+    """The annotations of inputs that later work reads. Those values need not cross."""
+    computed: set[Atom] = set()
+    annotations = []
+    for eqn in eqns:
+        if operations.is_annotation(eqn) and computed.isdisjoint(_jaxprs.variables(eqn.invars)):
+            annotations.append(eqn)
+        else:
+            computed.update(eqn.outvars)
+    needed: set[Atom] = set()
+    kept = []
+    for eqn in reversed(annotations):
+        if any(var in shared or var in needed for var in eqn.outvars):
+            needed.update(_jaxprs.variables(eqn.invars))
+            kept.append(eqn)
+    return kept[::-1]
+
+
+def _without_unused_inputs(body: Any, invars: list[Atom]) -> tuple[Any, list[Atom]]:
+    used = set(_jaxprs.free_variables(body.eqns, body.outvars))
+    kept = [(inner, outer) for inner, outer in zip(body.invars, invars) if inner in used]
+    if len(kept) == len(invars):
+        return body, invars
+    consts = dict(zip(body.constvars, body.consts))
+    body = compat.build([inner for inner, _ in kept], body.outvars, body.eqns, consts=consts)
+    return body, [outer for _, outer in kept]
+
+
+def _in_device_memory(
+    values: Sequence[Atom], near: Equation, fetch: bool
+) -> tuple[list[Atom], list[Equation]]:
+    """A callback reads and writes device memory only, so other values take a transfer."""
+    replaced, transfers = [], []
+    for var in values:
+        if _jaxprs.in_host_memory(var.aval):
+            copy = Var(var.aval.update(memory_space=jax.memory.Space.Device))
+            transfers.append(compat.transfer_eqn(*((var, copy) if fetch else (copy, var)), near))
+            var = copy
+        replaced.append(var)
+    return replaced, transfers
+
+
+def _few(words: Sequence[str], separator: str, most: int = 4) -> str:
+    rest = len(words) - most
+    return separator.join(words[:most]) + (f"{separator}{rest} more" if rest > 0 else "")
+
+
+def _name(work: Sequence[Unit]) -> str:
+    return _few(list(dict.fromkeys(name for unit in work for name in unit.names)), "+")
+
+
+def _reason(work: Sequence[Unit], route: Route, eqns: Sequence[Equation], target: Target) -> str:
+    causes = [unit.reason for unit in work if unit.reason and unit.route in (route, None)]
+    if not causes and target.name == "cpu":
+        causes = ["on a cpu, compute_on runs everything inline"]
+    elif not causes:
+        counts = collections.Counter(eqn.primitive.name for eqn in _jaxprs.walk(eqns))
+        names = sorted(counts, key=lambda name: name in operations.CHEAP)
+        causes = [f"{target.name} supports {_few(names, ', ', 3)} under compute_on"]
+    notes = [note for unit in work if unit.kind is not Kind.DEVICE for note in unit.notes]
+    glue = [eqn for unit in work if unit.kind is Kind.DEVICE for eqn in unit.eqns]
+    moved = [e.primitive.name for e in _jaxprs.walk(glue, "cpu") if not _jaxprs.callee(e, "cpu")]
+    if moved:
+        notes.append(f"moved here to save a crossing: {_few(list(dict.fromkeys(moved)), ', ')}")
+    return "; ".join([_few(list(dict.fromkeys(causes)), "; ", 2), *dict.fromkeys(notes)])

@@ -1,0 +1,1 @@
+"""What runs on the host while a program waits. It knows nothing of jaxprs."""

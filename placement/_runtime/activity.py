@@ -1,0 +1,27 @@
+"""Which crossings are running now, for the watchdog, Ctrl-C and exit."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Label:
+    """How a callback segment is known while it runs.
+
+    Attributes:
+        line: Where the user called it.
+        program: The name of the program that it was lowered in.
+        timed: Whether all its work has a timeout.
+    """
+
+    name: str
+    line: str
+    program: str = ""
+    bytes_in: int = 0
+    bytes_out: int = 0
+    timed: bool = False
+
+
+# Keyed by a serial number of the crossing: its label and its thread.
+running: dict[int, tuple[Label, int]] = {}
+# Threads whose body is running on a worker, and that worker's thread.
+delegates: dict[int, int] = {}

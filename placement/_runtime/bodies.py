@@ -1,0 +1,96 @@
+"""A call of a Python body as a function of NumPy arrays: batched, confined and timed."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from placement import _source
+from placement._compat import jaxprs as compat
+from placement._compat import runtime
+from placement._marks.bodies import Body, Call
+from placement._runtime import clients, floats, workers
+from placement._runtime.rules import Rules, Step
+
+
+def python_step(call: Call, off_thread: bool = False) -> Step:
+    """The function that runs `call`. It gives its operands to the body, which may change them.
+
+    Args:
+        call: What to run.
+        off_thread: Whether to leave the calling thread even without a timeout. A TPU's client
+            refuses to read its arrays on the thread of one of its callbacks.
+    """
+    body = call.body
+    if not call.batch:
+        step = Rules(call, ()).step()
+    elif body.vectorized:
+        step = _broadcasting(Rules(call, call.batch_shape).step(), call)
+    else:
+        step = _looping(Rules(call, ()).step(), call)
+    return guarded(step, body, call.x64, off_thread)
+
+
+def guarded(fun: Callable[..., Any], body: Body, x64: bool, off_thread: bool = False) -> Step:
+    """`fun`, with ordinary floating point, JAX on a private client, and the body's timeout."""
+    floats.prepare()
+    confined = runtime.confined(fun, clients.device_for_body(body.name), x64)
+    smallest, unflushed = floats.SMALLEST_NORMAL, floats.unflushed
+
+    def run(*args: Any) -> Any:
+        return confined(*args) if smallest * 0.5 else unflushed(confined, *args)
+
+    if body.timeout is None and not off_thread:
+        return run
+    workers.prepare()
+    label = _source.describe(body.name, body.line)
+    return lambda *args: workers.run(functools.partial(run, *args), label, body.timeout)
+
+
+def _with_all_axes(operands: Any, call: Call) -> list[tuple[np.ndarray, bool]]:
+    """Each operand broadcast over the whole batch, and whether that shares its memory."""
+    expanded = []
+    for i, operand in enumerate(operands):
+        missing = tuple(n for n, axis in enumerate(call.batch) if not axis.mapped[i])
+        if missing:
+            operand = np.expand_dims(operand, missing)
+            operand = np.broadcast_to(operand, call.batch_shape + operand.shape[len(call.batch) :])
+        expanded.append((operand, bool(missing)))
+    return expanded
+
+
+def _broadcasting(step: Step, call: Call) -> Step:
+    return lambda *xs: step(*(x.copy() if shared else x for x, shared in _with_all_axes(xs, call)))
+
+
+def _looping(step: Step, call: Call) -> Step:
+    shape, rank = call.batch_shape, len(call.batch)
+    count = math.prod(shape)
+    stored = [compat.physical(jax.core.ShapedArray(t.shape, t.dtype)) for t in call.result_types]
+
+    def elements(operand: np.ndarray, shared: bool) -> Any:
+        if shared:
+            return (np.array(operand[index]) for index in np.ndindex(shape))
+        rows = operand.reshape(count, *operand.shape[rank:])
+        # Iterating a vector would give NumPy scalars, which cannot be written to.
+        return iter(rows) if rows.ndim > 1 else (rows[i, ...] for i in range(count))
+
+    def loop(*operands: Any) -> tuple[Any, ...]:
+        outs = [np.empty((count, *aval.shape), aval.dtype) for aval in stored]
+        columns = [elements(*pair) for pair in _with_all_axes(operands, call)]
+        rows = enumerate(itertools.starmap(step, zip(*columns)))
+        if len(outs) == 1:
+            (out,) = outs
+            for i, (result,) in rows:
+                out[i] = result
+        else:
+            for i, row in rows:
+                for out, result in zip(outs, row):
+                    out[i] = result
+        return tuple(out.reshape(shape + aval.shape) for out, aval in zip(outs, stored))
+
+    return loop

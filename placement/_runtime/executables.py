@@ -1,0 +1,49 @@
+"""Compiling traced segments for a private client."""
+
+import concurrent.futures
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from placement._compat import runtime
+from placement._compat.jaxprs import WIDE_DTYPES
+from placement._runtime import clients
+
+# An executable lives as long as a program that calls it.
+_compiled: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+
+
+def traced_step(
+    fun: Callable[..., Sequence[Any]], key: Hashable, consts: Sequence[Any], avals: Sequence[Any]
+) -> Callable[..., tuple[Any, ...]]:
+    """Compile `fun(*consts, *operands)` now, as a function of NumPy operands.
+
+    Args:
+        fun: Takes and returns plain arrays.
+        key: Equal for functions that are the same, which then compile once.
+        consts: Copied to the private client once, and held there.
+        avals: The types of the operands.
+    """
+    sharding = runtime.single_device_sharding(clients.device_at(0))
+    settings = runtime.CompileSettings.current()
+    wide = settings.x64 or any(np.dtype(x.dtype).name in WIDE_DTYPES for x in (*consts, *avals))
+
+    def prepare() -> tuple[Any, list[Any]]:
+        settings.apply()
+        with jax.transfer_guard("allow"), jax.enable_x64(wide):
+            compiled = _compiled.get((key, settings))
+            if compiled is None:
+                types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*consts, *avals)]
+                jitted = jax.jit(
+                    fun, in_shardings=sharding, out_shardings=sharding, keep_unused=True
+                )
+                compiled = _compiled[key, settings] = jitted.lower(*types).compile()
+            return compiled, [jax.device_put(np.array(const), sharding) for const in consts]
+
+    # A fresh thread is free of the mesh, the named axes and the trace that this one lowers under.
+    with concurrent.futures.ThreadPoolExecutor(1, "placement-compile") as thread:
+        compiled, held = thread.submit(prepare).result()
+    return runtime.executable_caller(compiled, held, wide)

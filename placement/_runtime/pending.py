@@ -1,0 +1,56 @@
+"""Waiting for queued programs that hold callbacks: for a profile, and at exit."""
+
+import atexit
+import contextlib
+import os
+import signal
+import sys
+import time
+from typing import Any
+
+from placement._compat import runtime
+from placement._runtime import activity, clients, workers
+
+_backends: set[Any] = set()
+
+
+def watch(backend: Any) -> None:
+    """Note that programs on `backend` may call back."""
+    if not _backends:
+        # Handlers run last in, first out, so this one runs while JAX's backends still exist.
+        atexit.register(_at_exit)
+    _backends.add(backend)
+
+
+def wait() -> None:
+    """Wait for all that is queued on the watched backends."""
+    if clients.current_depth():
+        return  # One of those programs is waiting for this very body.
+    for backend in list(_backends):
+        for device in backend.local_devices():
+            runtime.wait_for_device(device)
+
+
+def interrupt(program: str | None = None) -> None:
+    """Raise `KeyboardInterrupt` in the running crossings of one program, or of all."""
+    for label, thread in activity.running.copy().values():
+        if program in (None, label.program):
+            workers.interrupt(activity.delegates.get(thread, thread), KeyboardInterrupt)
+
+
+def _at_exit() -> None:
+    """Let pending effects finish. A callback that starts after Python has gone aborts."""
+    if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        with contextlib.suppress(KeyboardInterrupt):
+            wait()
+            return
+    deadline = time.monotonic() + 0.5
+    while activity.running and time.monotonic() < deadline:
+        interrupt()
+        time.sleep(0.05)
+    if activity.running:
+        # The body is in a call that cannot be interrupted, and JAX's shutdown would wait for it.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        os.kill(os.getpid(), signal.SIGINT)

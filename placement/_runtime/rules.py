@@ -1,0 +1,161 @@
+"""Calling a Python body, or one of its derivative rules, on one set of arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from placement import _source
+from placement._errors import ResultError
+from placement._marks.bodies import Call, Type
+from placement._runtime import pullbacks, results
+
+Step = Callable[..., tuple[Any, ...]]
+
+
+class Rules:
+    """Converts between flat NumPy arrays and the user's signatures.
+
+    Args:
+        call: What to run.
+        batch: The leading axes of every array, if the body is vectorized.
+    """
+
+    def __init__(self, call: Call, batch: tuple[int, ...]) -> None:
+        self.call, self.batch, self.body = call, batch, call.body
+        self.owner = _source.describe(call.body.name, call.body.line)
+        self.in_types, self.out_types = (
+            [Type(batch + t.shape, t.dtype) for t in types]
+            for types in (call.in_types, call.out_types)
+        )
+        self.keys = [(i, t.dtype) for i, t in enumerate(call.in_types) if results.is_key(t)]
+        self.names = results.leaf_names(call.result_tree, "result") if call.out_types else ()
+        self.store = pullbacks.store_of(call.body) if call.handle else None
+
+    def step(self) -> Step:
+        call = self.call
+        if call.kind == "value":
+            return self._forward if call.handle else self._plain_value() or self._value
+        return self._cotangent if call.kind == "cotangent" else self._tangent
+
+    def _arguments(self, primals: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if self.keys:
+            primals = list(primals)
+            for i, dtype in self.keys:
+                primals[i] = jax.random.wrap_key_data(primals[i], dtype=dtype)
+        return self.call.arguments.fill(primals)
+
+    def _outputs(self, result: Any) -> tuple[Any, ...]:
+        if self.call.result_tree is None:
+            return ()
+        leaves = results.leaves_of(result, self.call.result_tree, self.owner, "its result")
+        return tuple(
+            leaf
+            if type(leaf) is np.ndarray
+            and leaf.shape == declared.shape
+            and leaf.dtype == declared.dtype
+            else results.as_declared(leaf, declared, self.owner, name)
+            for leaf, declared, name in zip(leaves, self.out_types, self.names)
+        )
+
+    def _value(self, *primals: Any) -> tuple[Any, ...]:
+        args, kwargs = self._arguments(primals)
+        return self._outputs(self.body.fun(*args, **kwargs))
+
+    def _plain_value(self) -> Step | None:
+        """`_value` without pytrees, for positional arrays in and one array or nothing out."""
+        call, fun, outputs = self.call, self.body.fun, self._outputs
+        count = len(call.in_types)
+        if self.keys or call.arguments.tree != jax.tree.structure(((0,) * count, {})):
+            return None
+        if call.result_tree is None:
+            return lambda *primals: (fun(*primals), ())[1]
+        if call.result_tree != jax.tree.structure(0) or results.is_key(self.out_types[0]):
+            return lambda *primals: outputs(fun(*primals))
+        shape, dtype, ndarray = self.out_types[0].shape, self.out_types[0].dtype, np.ndarray
+        scalar = dtype.type if not shape else None
+
+        def value(*primals: Any) -> tuple[Any, ...]:
+            result = fun(*primals)
+            if type(result) is ndarray and result.shape == shape and result.dtype == dtype:
+                return (result,)
+            return (np.asarray(result),) if type(result) is scalar else outputs(result)
+
+        return value
+
+    def _pair(self, result: Any, rule: str, second: str) -> tuple[Any, Any]:
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            raise ResultError(
+                f"The `{rule}` of {self.owner} returned {jax.tree.structure(result)}. It must return "
+                f"the pair `(output, {second})`."
+            )
+        return result[0], result[1]
+
+    def _vjp(self, primals: Sequence[Any]) -> tuple[Any, Any]:
+        assert self.body.vjp is not None
+        args, kwargs = self._arguments(primals)
+        output, pullback = self._pair(self.body.vjp(*args, **kwargs), "vjp", "pullback")
+        if not callable(pullback):
+            raise ResultError(
+                f"The `vjp` of {self.owner} returned {type(pullback).__name__} as its pullback. "
+                "Return a function from the output's cotangent to one cotangent per argument."
+            )
+        return output, pullback
+
+    def _forward(self, *primals: Any) -> tuple[Any, ...]:
+        assert self.store is not None
+        output, pullback = self._vjp(primals)
+        return (*self._outputs(output), self.store.save(pullback, self.batch))
+
+    def _linear(self, value: Any, declared: Type, name: str) -> np.ndarray:
+        if value is None:
+            return np.zeros(declared.shape, declared.dtype)
+        return results.as_declared(value, declared, self.owner, name)
+
+    def _tangent(self, *operands: Any) -> tuple[Any, ...]:
+        call = self.call
+        assert self.body.jvp is not None
+        primals, _, present = call.split(operands)
+        args, kwargs = self._arguments(primals)
+        leaves: list[Any] = [None] * len(call.arguments.leaves)
+        for i, tangent in zip(call.active_in, present):
+            leaves[call.arguments.slots[i]] = tangent
+        positional = call.arguments.tree.children()[0]
+        tangents = positional.unflatten(leaves[: positional.num_leaves])
+        output, tangent = self._pair(self.body.jvp(args, tangents, **kwargs), "jvp", "tangent")
+        found = results.leaves_of(tangent, call.result_tree, self.owner, "its tangent", True)
+        return (
+            *(self._outputs(output) if call.kind == "joint" else ()),
+            *(
+                self._linear(found[i], self.out_types[i], f"the tangent of {self.names[i]}")
+                for i in call.active_out
+            ),
+        )
+
+    def _cotangent(self, *operands: Any) -> tuple[Any, ...]:
+        call = self.call
+        primals, handle, present = call.split(operands)
+        if self.store is None:
+            pullback = self._vjp(primals)[1]
+        else:
+            pullback = self.store.take(handle[0], lambda: self._vjp(primals)[1])
+        given = dict(zip(call.active_out, present))
+        cotangent = [given[i] if i in given else _zeros(t) for i, t in enumerate(self.out_types)]
+        result = pullback(call.result_tree.unflatten(cotangent))
+        positional = call.arguments.tree.children()[0]
+        if not isinstance(result, (tuple, list)) or len(result) != len(positional.children()):
+            raise ResultError(
+                f"The pullback of {self.owner} returned {jax.tree.structure(result)}. It must return "
+                f"a tuple of {len(positional.children())}: a cotangent or None for each positional "
+                "argument."
+            )
+        found = results.leaves_of(tuple(result), positional, self.owner, "its cotangents", True)
+        names = results.leaf_names(positional, "the cotangent of args")
+        slots = [(call.arguments.slots[i], self.in_types[i]) for i in call.active_in]
+        return tuple(self._linear(found[slot], declared, names[slot]) for slot, declared in slots)
+
+
+def _zeros(declared: Type) -> np.ndarray | None:
+    inexact = jax.dtypes.issubdtype(declared.dtype, np.inexact)
+    return np.zeros(declared.shape, declared.dtype) if inexact else None

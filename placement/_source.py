@@ -1,0 +1,51 @@
+"""Finding the user's own line."""
+
+import functools
+import inspect
+import os
+import traceback
+from collections.abc import Iterable
+from typing import Any
+
+from jax.extend import source_info_util
+
+from placement._compat import jaxprs as compat
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+source_info_util.register_exclusion(_PACKAGE)
+
+
+def _first_of_user(frames: Iterable[tuple[str, int]]) -> str:
+    for file, line in frames:
+        if not file.startswith(_PACKAGE) and "-packages" + os.sep not in file:
+            # No folder, so that plans are the same in every checkout.
+            return f"{os.path.basename(file)}:{line}"
+    return ""
+
+
+def line_of(trace: Any) -> str:
+    """The innermost `file:line` of a JAX traceback that is outside installed libraries."""
+    return _first_of_user(compat.user_frames(trace))
+
+
+def current_line() -> str:
+    stack = traceback.walk_stack(inspect.currentframe())
+    library = os.path.dirname(os.__file__) + os.sep
+    frames = ((frame.f_code.co_filename, line) for frame, line in stack)
+    return _first_of_user(frame for frame in frames if not frame[0].startswith(library))
+
+
+def line_that_raised(error: BaseException) -> str:
+    frames = traceback.walk_tb(error.__traceback__)
+    return _first_of_user(reversed([(frame.f_code.co_filename, line) for frame, line in frames]))
+
+
+def name_of(fun: Any) -> str:
+    while isinstance(fun, functools.partial):
+        fun = fun.func
+    return getattr(fun, "__name__", type(fun).__name__)
+
+
+def describe(name: str, line: str) -> str:
+    """How messages refer to a function."""
+    return f"`{name}` ({line})" if line else f"`{name}`"

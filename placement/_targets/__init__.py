@@ -1,0 +1,1 @@
+"""What each platform can run on the device, and inside `compute_on`."""

@@ -1,0 +1,103 @@
+"""A platform's abilities, read from the measured table."""
+
+import functools
+import importlib.resources
+import json
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from placement import _jaxprs
+from placement._compat import lowering
+from placement._compat.jaxprs import Equation
+from placement._targets import operations
+from placement._targets.families import family
+
+Name = Literal["cpu", "gpu", "tpu"]
+CHOICES = ("cpu", "gpu", "tpu", None)
+_PLATFORM_OF = {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}
+# The table was measured with these platforms' compilers. Elsewhere nothing is known to work.
+_TABLE_OF = {"cuda": "gpu", "tpu": "tpu"}
+
+
+@functools.cache
+def _table() -> dict[str, Any]:
+    return json.loads(
+        importlib.resources.files(__package__).joinpath("capabilities.json").read_text()
+    )
+
+
+def _listed(platform: str, column: str, eqn: Equation) -> bool:
+    if platform not in _TABLE_OF:
+        return False
+    families = _table()[_TABLE_OF[platform]][column].get(eqn.primitive.name)
+    return families is not None and _family(eqn) in families
+
+
+_family_of_dtypes = functools.lru_cache(maxsize=1024)(family)
+
+
+def _family(eqn: Equation) -> str:
+    atoms = (*eqn.invars, *eqn.outvars)
+    return _family_of_dtypes(frozenset(getattr(atom.aval, "dtype", None) for atom in atoms))
+
+
+@dataclass(frozen=True)
+class Target:
+    """The platform whose abilities decide the routes.
+
+    Attributes:
+        platform: JAX's name for it, such as `"cuda"`.
+        real: The platform that the program is lowered for. It differs under `rehearse`, and then
+            its limits hold too: rehearsing a CPU must not hand LAPACK to a GPU's compiler.
+    """
+
+    platform: str
+    real: str
+
+    @classmethod
+    def resolve(cls, real: str, rehearse: str | None = None) -> "Target":
+        real = _PLATFORM_OF.get(real, real)
+        return cls(_PLATFORM_OF[rehearse] if rehearse else real, real)
+
+    @property
+    def name(self) -> Name:
+        return "cpu" if self.platform == "cpu" else "tpu" if self.platform == "tpu" else "gpu"
+
+    @functools.cached_property
+    def _accelerators(self) -> tuple[str, ...]:
+        return tuple(p for p in dict.fromkeys((self.platform, self.real)) if p != "cpu")
+
+    def needs_host(self, eqn: Equation) -> bool:
+        """Whether the device cannot run this one operation, though the host can."""
+        return any(
+            not lowering.has_lowering(eqn.primitive, p) or _listed(p, "not_on_device", eqn)
+            for p in self._accelerators
+        ) and lowering.has_lowering(eqn.primitive, "cpu")
+
+    def obstacle(self, eqns: list[Equation], sharded: bool) -> tuple[Equation, str] | None:
+        """The first operation that is not known to work under `compute_on`, and a phrase for it.
+
+        Args:
+            eqns: Searched at every depth.
+            sharded: Whether the compiler will partition them over several devices. It may add
+                collectives to any but elementwise operations, and the host has none.
+        """
+        if not self._accelerators:
+            return None
+        for eqn in _jaxprs.walk(eqns, "cpu"):
+            name = eqn.primitive.name
+            if (
+                _jaxprs.callee(eqn, "cpu")
+                or operations.is_annotation(eqn)
+                or name == "platform_index"
+            ):
+                continue
+            for platform in self._accelerators:
+                where = _TABLE_OF.get(platform, platform)
+                if not _listed(platform, "compute_on", eqn):
+                    known = platform in _TABLE_OF and _table()[where]["compute_on"].get(name)
+                    what = f"{name} on {_family(eqn)}" if known else name
+                    return eqn, f"{what} is not supported under compute_on on {where}"
+            if sharded and name not in operations.ELEMENTWISE:
+                return eqn, f"{name} is not supported under compute_on across several devices"
+        return None
