@@ -54,6 +54,7 @@ def main() -> None:
         table["measured_with"][target] = {
             "jax": jax.__version__,
             "machine": f"{platform.system()} {platform.machine()}",
+            "timeout": f"{options.timeout:g} s",
             **compilers.versions(target),
         }
         TABLE.write_text(dumps(table) + "\n")

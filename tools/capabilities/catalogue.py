@@ -36,6 +36,9 @@ zeta"""
 # A compiler may rewrite 64-bit floats as pairs of 32-bit ones, in host regions too. This probe
 # counts as having gone to the host only if it still holds them there.
 DOUBLE_CHECK = "mul/plain/float64"
+# A compiler may give a loop's buffer to an allocator that only the device has. Whether it does
+# depends on the body and not on the dtype, so this probe speaks for every loop.
+LOOP_CHECK = "scan/gradient/float32"
 
 UNPROBED = {
     "Calls, which the router looks through": (
@@ -47,6 +50,7 @@ UNPROBED = {
     "Effects, tokens and references": "after_all create_token dce_sink get swap",
     "Memory and sharding annotations": "device_put sharding_constraint",
     "Randomness with hidden state, which each host program keeps for itself": "rng_uniform",
+    "Operands of the family `other`": "scaled_dot",
     "Not left in a jaxpr by any public function tried": "select_and_scatter stage",
 }
 
@@ -56,7 +60,20 @@ Function = Callable[..., Any]
 @functools.cache
 def probes() -> dict[str, Probe]:
     groups = (_elementwise, _shapes, _indexing, _reductions, _products, _linalg, _control, _random)
-    return {probe.name: probe for group in groups for made in group() for probe in made}
+    return {
+        probe.name: probe
+        for group in (*groups, _pooling, _large)
+        for made in group()
+        for probe in made
+    }
+
+
+@functools.cache
+def kernels() -> frozenset[str]:
+    """The primitives that a device implements whole, rather than an element at a time."""
+    return frozenset(
+        p.primitive for group in (_products, _linalg) for made in group() for p in made
+    )
 
 
 def _each(
@@ -208,6 +225,26 @@ def _reductions() -> Iterator[list[Probe]]:
     yield _each("select_and_gather_add", push, MATRIX, MATRIX, dtypes=FLOATS)
 
 
+def _pooling() -> Iterator[list[Probe]]:
+    # A TPU has these for images, though not for the matrices above.
+    images, window = Operand((8, 8, 8, 8)), (1, 2, 2, 1)
+
+    def pool(x: Any) -> Any:
+        ones = (1,) * x.ndim
+        return lax.reduce_window_max_p.bind(
+            x,
+            window_dimensions=window,
+            window_strides=window,
+            padding=((0, 0),) * x.ndim,
+            base_dilation=ones,
+            window_dilation=ones,
+        )
+
+    each = partial(_each, variant="images", dtypes=FLOATS)
+    yield each("select_and_scatter_add", _pulled_back(pool), images)
+    yield each("select_and_gather_add", partial(_pushed_forward, pool), images, images)
+
+
 def _larger(x: Any, y: Any) -> Any:
     return lax.max(x, y)
 
@@ -226,7 +263,10 @@ def _products() -> Iterator[list[Probe]]:
     widen = partial(lax.dot, preferred_element_type="float32")
     yield _each("dot_general", widen, MATRIX, MATRIX, variant="widen", dtypes=FLOATS[1:5])
     yield _each("ragged_dot_general", lax.ragged_dot, MATRIX, BATCH, Operand((2,), "int32"))
-    yield _each("scaled_dot", _late("scaled_dot"), MATRIX, MATRIX, dtypes=FLOATS)
+    sizes, narrow = Operand((2,), "int64"), ("float32",)
+    yield _each(
+        "ragged_dot_general", lax.ragged_dot, MATRIX, BATCH, sizes, variant="int64", dtypes=narrow
+    )
     for rank in (1, 2):
         convolve = partial(lax.conv, window_strides=(1,) * rank, padding="SAME")
         image, kernel = Operand((1, 2, *[8] * rank)), Operand((2, 2, *[3] * rank))
@@ -234,6 +274,21 @@ def _products() -> Iterator[list[Probe]]:
     for kind in ("fft", "ifft", "rfft", "irfft", "fft2"):
         dtypes = ("float32", "float64") if kind == "rfft" else ("complex64", "complex128")
         yield _each("fft", getattr(jnp.fft, kind), MATRIX, variant=kind, dtypes=dtypes)
+
+
+def _large() -> Iterator[list[Probe]]:
+    # The device's passes see host regions too, and swap in kernels of their own at some sizes.
+    each = partial(_each, variant="large", dtypes=("float32", "bfloat16", "int32"))
+    table, index = Operand((1024, 2048)), Operand((512,), "int32")
+    yield each("top_k", lambda x: lax.top_k(x, 8), table)
+    yield each("top_k", lambda x: lax.top_k(x, 200), Operand((65536,)), variant="many")
+    yield each("approx_top_k", lambda x: lax.approx_max_k(x, 8), table)
+    yield each("sort", lax.sort, table)
+    yield each("cumsum", lax.cumsum, table)
+    yield each("argmax", lambda x: lax.argmax(x, 1, "int32"), table)
+    yield each("gather", lambda x, i: x[i], table, index)
+    yield each("scatter-add", partial(_update, "add"), table, index, Operand((512, 2048)))
+    yield each("fft", jnp.fft.fft, table, dtypes=("complex64",))
 
 
 def _linalg() -> Iterator[list[Probe]]:
@@ -267,8 +322,14 @@ def _control() -> Iterator[list[Probe]]:
     yield each("scan", lambda c, xs: lax.scan(lambda c, x: (flip(x), c), c, xs), VECTOR, MATRIX)
     yield each("while", lambda x, n: lax.fori_loop(0, n, lambda _, y: flip(y), x), VECTOR, COUNT)
     yield each("cond", lambda x, flag: lax.cond(flag, flip, lambda y: y, x), VECTOR, FLAG)
+    yield _each("scan", jax.grad(_running_sums), MATRIX, variant="gradient", dtypes=("float32",))
     yield _each("while", _while_flag, Operand((8,)), variant="flag", dtypes=("bool",))
     yield _each("platform_index", _by_platform, VECTOR, dtypes=("float32",))
+
+
+def _running_sums(rows: Any) -> Any:
+    _, sums = lax.scan(lambda total, row: (total + row, total), rows[0], rows)
+    return jnp.sin(sums).sum()
 
 
 def _while_flag(flags: Any) -> Any:
@@ -295,6 +356,8 @@ def _random() -> Iterator[list[Probe]]:
     yield each("random_fold_in", random.fold_in, SCALAR, Operand((), "uint32"))
     yield each("random_unwrap", _anchored(random.key_data), VECTOR)
     yield each("random_clone", _anchored(random.clone), VECTOR)
+    gammas = jax.vmap(random.gamma, in_axes=(None, 0))
+    yield each("random_gamma", gammas, SCALAR, Operand((4, 4), "float32"), variant="batch")
     yield each("random_poisson", random.poisson, SCALAR, rate)
     for dtype in ("float32", "float64"):
         gamma = partial(random.gamma, dtype=dtype)

@@ -7,13 +7,12 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from tools.capabilities.catalogue import DOUBLE_CHECK, probes
+from tools.capabilities.catalogue import DOUBLE_CHECK, LOOP_CHECK, kernels, probes
 from tools.capabilities.probe import DOUBLE
 from tools.capabilities.screening import Screening, screen
 from tools.capabilities.supervisor import Compiler, Outcome
 
 BATCH = 48
-EMULATED = "64-bit floats become pairs of 32-bit floats"
 
 
 class Measurement:
@@ -45,7 +44,10 @@ class Measurement:
             return "its CPU lowering holds an FFI call"
         emulated = self.outcomes["host"][DOUBLE_CHECK].status != "ok"
         if emulated and any(probes()[name].double for name in members):
-            return EMULATED
+            return "64-bit floats become pairs of 32-bit floats"
+        loop = probes()[next(iter(members))].primitive in ("scan", "while")
+        if loop and self.outcomes["host"][LOOP_CHECK].status != "ok":
+            return "some loops do not compile, such as the gradient of a `scan`"
         return None
 
     def run(self, compiler: Compiler) -> None:
@@ -57,7 +59,7 @@ class Measurement:
         self._measure_device(compiler)
 
     def _measure_host(self, compiler: Compiler) -> None:
-        self._compile(compiler, "host", [DOUBLE_CHECK])
+        self._compile(compiler, "host", [DOUBLE_CHECK, LOOP_CHECK], size=1)
         first, rest = {}, []
         for (primitive, _), members in self.pairs().items():
             first.setdefault(primitive, next(iter(members)))
@@ -79,11 +81,15 @@ class Measurement:
             ]
             if not any(untried):
                 break
-            self._compile(compiler, "device", filter(None, untried))
+            names = [name for name in untried if name]
+            # These are the likeliest to be refused, so no slow neighbour may use up their time.
+            alone = [n for n in names if probes()[n].double and probes()[n].primitive in kernels()]
+            self._compile(compiler, "device", alone, size=1)
+            self._compile(compiler, "device", names)
         refused = [
             name
             for members in pairs.values()
-            if not any(n in done and done[n].status == "ok" for n in members)
+            if all(done[n].status in ("error", "abort") for n in members if n in done)
             for name in members
         ]
         self._compile(compiler, "cpu", refused)
@@ -97,11 +103,12 @@ class Measurement:
                 groups[probes()[name].wide, probes()[name].dtype].append(name)
         for (_, dtype), group in sorted(groups.items()):
             print(f"{self.target} {place}: {len(group)} probes of {dtype}", file=sys.stderr)
-            # A TPU emulates 64-bit floats, which compile so slowly that batches gain nothing.
+            # A TPU emulates 64-bit floats, which takes about a second a probe to compile.
+            # What it cannot emulate it refuses at once, and refusals are all that is needed.
             emulated = dtype in DOUBLE and (self.target, place) == ("tpu", "device")
-            step = 1 if emulated else size
-            for start in range(0, len(group), step):
-                for name, outcome in compiler.outcomes(place, group[start : start + step]):
+            for start in range(0, len(group), size):
+                batch = group[start : start + size]
+                for name, outcome in compiler.outcomes(place, batch, hurry=emulated):
                     self.outcomes[place][name] = outcome
                     self._record(place, name, outcome)
 

@@ -33,18 +33,21 @@ class Compiler:
         self._worker: subprocess.Popen[str] | None = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
 
-    def outcomes(self, place: str, names: Sequence[str]) -> Iterator[tuple[str, Outcome]]:
-        """Compiles probes for `"host"`, `"device"` or `"cpu"`. Only a probe alone can fail."""
-        if not names:
-            return
-        reply = self._request(place, names)
+    def outcomes(
+        self, place: str, names: Sequence[str], hurry: bool = False
+    ) -> Iterator[tuple[str, Outcome]]:
+        """Compiles probes for `"host"`, `"device"` or `"cpu"`. Only a probe alone can fail.
+
+        With `hurry`, a batch gets the time of one probe, and is not split when that runs out.
+        """
+        reply = self._request(place, names, self._timeout + (0 if hurry else len(names)))
         if isinstance(reply, Outcome):
-            if len(names) == 1:
-                yield names[0], reply
+            if len(names) == 1 or (hurry and reply.status == "timeout"):
+                yield from ((name, reply) for name in names)
                 return
             size = -(-len(names) // 4)
             for start in range(0, len(names), size):
-                yield from self.outcomes(place, names[start : start + size])
+                yield from self.outcomes(place, names[start : start + size], hurry)
             return
         for name, on_host in zip(names, reply):
             if on_host or place != "host":
@@ -61,14 +64,14 @@ class Compiler:
                 self._worker.kill()
             self._worker = None
 
-    def _request(self, place: str, names: Sequence[str]) -> list[bool] | Outcome:
+    def _request(self, place: str, names: Sequence[str], seconds: float) -> list[bool] | Outcome:
         if self._worker is None:
             self._start()
         assert self._worker is not None
         self._log.seek(0)
         self._log.truncate()
         print(json.dumps([place, names]), file=self._worker.stdin, flush=True)
-        reply = self._reply(self._timeout + len(names))
+        reply = self._reply(seconds)
         if isinstance(reply, Outcome):
             return reply
         return Outcome("error", reply["error"]) if "error" in reply else reply["on_host"]

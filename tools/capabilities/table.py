@@ -12,8 +12,11 @@ from tools.capabilities.screening import Screening
 Pairs = dict[str, list[str]]
 
 # Without a GPU, XLA cannot reach its libraries or time its kernels, so a failure is believed
-# only if it says that the operation is unsupported and names none of these.
-_NEEDS_A_GPU = re.compile(r"cudnn|cublas|solver|cusparse|cufft|autotun|executor|ffi", re.I)
+# only if it says that the operation is unsupported and names none of these. A limit of one
+# generation of GPU is not believed either, since the table serves them all.
+_NEEDS_A_GPU = re.compile(
+    r"cudnn|cublas|solver|cusparse|cufft|autotun|executor|ffi|compute capability", re.I
+)
 _UNSUPPORTED = re.compile(r"unimplemented|unsupported|not supported|not implemented", re.I)
 
 
