@@ -59,7 +59,7 @@ def test_every_probed_primitive_has_one_verdict_per_family(target):
 
 @each_target
 def test_everyday_operations_take_compute_on(target):
-    for primitive in ("add", "exp", "dot_general", "reduce_sum", "sort", "gather", "scan", "cond"):
+    for primitive in ("add", "exp", "dot_general", "reduce_sum", "sort", "gather", "cond"):
         assert {"float32", "bfloat16"} <= set(DATA[target]["compute_on"][primitive])
     assert "key" in DATA[target]["compute_on"]["random_bits"]
 
@@ -123,3 +123,9 @@ def test_a_compiler_is_not_loaded_without_its_environment(target, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     with pytest.raises(RuntimeError, match="Start this process with"):
         compilers.devices(target)
+
+
+def test_loops_and_double_precision_take_compute_on_only_on_a_gpu():
+    for pair in (("scan", "float32"), ("while", "float32"), ("mul", "float64")):
+        assert pair in pairs(DATA["gpu"]["compute_on"])
+        assert pair in excluded("tpu")

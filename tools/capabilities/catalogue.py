@@ -37,7 +37,7 @@ zeta"""
 # counts as having gone to the host only if it still holds them there.
 DOUBLE_CHECK = "mul/plain/float64"
 # A compiler may give a loop's buffer to an allocator that only the device has. Whether it does
-# depends on the body and not on the dtype, so this probe speaks for every loop.
+# depends on the body, which the table cannot see, so this probe speaks for every loop.
 LOOP_CHECK = "scan/gradient/float32"
 
 UNPROBED = {
