@@ -41,16 +41,22 @@ class Jitted(Generic[P, R]):
 
         self._jitted = jax.jit(subject.dress(staged), **options)
         self._blocks, self._program, self._options = found, program, options
+        self._is_new = True
         subject.dress(self)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if self._is_new and not runtime.jit_disabled():
+            self._jitted.trace(*args, **kwargs)  # The call reuses this trace.
+            self._is_new = False
+        if self._blocks:
+            return waiting.run(self._program.name, lambda: self._jitted(*args, **kwargs))
         try:
             result = self._jitted(*args, **kwargs)
-            if self._blocks:
-                waiting.wait(result)
+            if self._blocks:  # These arguments reach a Python body, and no earlier ones did.
+                waiting.finish(self._program.name, result)
         except BaseException as error:
             if self._blocks:
-                waiting.reraise(error, self._program.name)
+                waiting.fail(self._program.name, error)
             raise
         return result
 

@@ -80,7 +80,7 @@ class Returns:
             return self._body.fun(*args, **kwargs)
 
         try:
-            result = bodies.guarded(run, self._body, x64)()
+            result = bodies.guarded(run, self._body, x64, "caller")()
         except Exception as error:
             raise PlacementError(
                 self._subject.problem(

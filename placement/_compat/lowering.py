@@ -11,7 +11,7 @@ from jax._src.interpreters import mlir
 from jax._src.lib import _jax
 
 from placement._compat import effects, meshes
-from placement._compat.jaxprs import WIDE_DTYPES, Aval, Jaxpr, consts_of, trace
+from placement._compat.jaxprs import WIDE_DTYPES, Jaxpr, consts_of, physical, trace
 
 Context = mlir.LoweringRuleContext
 
@@ -47,11 +47,6 @@ def manual_axes(ctx: Context) -> tuple[Any, ...]:
     if not isinstance(axes, sharding_impls.SPMDAxisContext):
         return ()
     return tuple(name for name in axes.mesh.axis_names if name in axes.manual_axes)
-
-
-def is_partly_manual(ctx: Context) -> bool:
-    mesh = getattr(ctx.module_context.axis_context, "mesh", None)
-    return mesh is not None and len(manual_axes(ctx)) < len(mesh.axis_names)
 
 
 def automatic_devices(ctx: Context) -> int:
@@ -96,25 +91,20 @@ def module_jaxpr(ctx: Context) -> Jaxpr | None:
     return found
 
 
-def lower_untyped(
-    ctx: Context, fun: Callable[..., Any], args: Sequence[Any], avals: Sequence[Aval]
-) -> Sequence[Any]:
-    """Lower `fun` on bare arrays, free of the sharding and varying-axis types round them."""
+def lower_untyped(ctx: Context, fun: Callable[..., Any], args: Sequence[Any]) -> Sequence[Any]:
+    """Lower `fun` on the bare arrays that store the operands, and give its results their types."""
     mesh = contextlib.nullcontext() if manual_axes(ctx) else meshes.without_mesh()
-    wide = any(aval.dtype.name in WIDE_DTYPES for aval in avals) or config.enable_x64.value
+    dtypes = {physical(aval).dtype.name for aval in (*ctx.avals_in, *ctx.avals_out)}
+    wide = config.enable_x64.value or not dtypes.isdisjoint(WIDE_DTYPES)
     with mesh, config._check_vma(False), config.disable_jit(False), config.enable_x64(wide):
-        return lower_jaxpr(ctx, trace(fun, avals), args)
-
-
-def constrain(ctx: Context, value: Any, aval: Aval) -> Any:
-    """Give `value` the sharding that `aval` has in an explicit mesh."""
-    return mlir.lower_with_sharding_in_types(ctx, value, aval)
+        outs = lower_jaxpr(ctx, trace(fun, [physical(aval) for aval in ctx.avals_in]), args)
+    return [mlir.lower_with_sharding_in_types(ctx, x, aval) for x, aval in zip(outs, ctx.avals_out)]
 
 
 def emit_callback(
     ctx: Context, fun: Callable[..., tuple[Any, ...]], args: Sequence[Any], ordered: bool
 ) -> Sequence[Any]:
-    """Call `fun` on the host: once on the whole value, or once per shard in `shard_map`.
+    """Call `fun` on the host: from the one device, or from each in a `shard_map` over all axes.
 
     `fun` must return a tuple of NumPy arrays with exactly the shapes and dtypes of the results.
     """
@@ -141,7 +131,3 @@ def emit_callback(
     if ordered:
         ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({effects.ORDERED: token})))
     return outs
-
-
-def spread(ctx: Context, results: Sequence[Any], operands: Sequence[Any]) -> Sequence[Any]:
-    return results

@@ -19,6 +19,14 @@ abstract = _setting("abstract_mesh_context_manager")
 concrete = _setting("device_context")
 
 
+def automatic(size: int) -> jax.sharding.AbstractMesh:
+    """A mesh over all `size` devices of the program: the user's, if one is set."""
+    current = mesh.get_concrete_mesh()
+    if current.empty or current.size != size:
+        return jax.sharding.AbstractMesh((size,), ("placement",))
+    return jax.sharding.AbstractMesh(current.axis_sizes, current.axis_names)
+
+
 @contextlib.contextmanager
 def without_mesh() -> Iterator[None]:
     before = abstract.swap_local(NO_MESH)

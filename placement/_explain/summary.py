@@ -136,7 +136,7 @@ class Summary:
             runs=None,
             bytes_in=sent,
             bytes_out=received,
-            primitives=_names(step.body.eqns),
+            primitives=_names(step.work),
         )
         return self._record(place, 1, sent, received, segment)
 

@@ -21,6 +21,7 @@ from placement import _jaxprs
 from placement._compat import effects, lowering
 from placement._compat import jaxprs as compat
 from placement._compat.jaxprs import Equation, Jaxpr
+from placement._lowering import devices
 from placement._marks.python import python_p
 from placement._partition.ir import HostSegment
 from placement._runtime import crossing
@@ -112,47 +113,33 @@ def checked(eqn: Equation, index: int) -> list[Equation]:
     early = [var if i == index else Var(var.aval) for i, var in enumerate(eqn.outvars)]
     operands = [early[index], *early[:index], *early[index + 1 :]]
     ordered = effects.ORDERED in eqn.effects
-    check = eqn.replace(operands, results, _check_p, {"ordered": ordered}, _effects(ordered))
+    found = {effects.ORDERED} if ordered else effects.INEXACT
+    check = eqn.replace(operands, results, _check_p, {"ordered": ordered}, found)
     return [eqn.replace(outvars=early), check]
 
 
-def _effects(ordered: bool) -> frozenset[Any]:
-    return frozenset({effects.ORDERED}) if ordered else effects.INEXACT
-
-
-_check_p = Primitive("placement_check")
-_check_p.multiple_results = True
-_raise_p = Primitive("placement_raise")
-_raise_p.def_effectful_abstract_eval(lambda flag, *, ordered: (flag, _effects(ordered)))
-
-
 def _lower_check(ctx: lowering.Context, *args: Any, ordered: bool) -> Sequence[Any]:
-    axes = lowering.manual_axes(ctx)
+    here = devices.Devices.of(ctx)
 
-    def raise_if_set(flag: Any) -> Any:
-        return jax.lax.cond(flag != 0, lambda: _raise_p.bind(flag, ordered=ordered), lambda: flag)
+    def raise_if_set(_: Any, flag: Any) -> Any:
+        flag = jax.lax.pmax(flag, here.manual) if here.manual else flag
+        return jax.lax.cond(
+            flag != 0,
+            lambda: devices.call(crossing.raise_reported, [flag], [FLAG], ordered)[0],
+            lambda: flag,
+        )
 
     def check(flag: Any, *values: Any) -> list[Any]:
-        if axes:
-            flag = raise_if_set(jax.lax.pmax(flag, axes))
-        else:
-            # Only inside a `shard_map` does a call with a side effect run on every device.
-            mesh = jax.sharding.AbstractMesh((lowering.device_count(ctx),), ("placement",))
-            specs = {"in_specs": jax.P(), "out_specs": jax.P(), "check_vma": False}
-            flag = jax.shard_map(raise_if_set, mesh=mesh, **specs)(flag)
+        flag = here.on_each(raise_if_set, flag)
         # A barrier would not do: XLA removes barriers before its runtime orders the work.
         return [
             jax.lax.select(flag == 0, x, jnp.zeros_like(x)) if _jaxprs.nbytes(x.aval) else x
             for x in values
         ]
 
-    outs = lowering.lower_untyped(ctx, check, args, [compat.physical(a) for a in ctx.avals_in])
-    return [lowering.constrain(ctx, out, aval) for out, aval in zip(outs, ctx.avals_out)]
+    return lowering.lower_untyped(ctx, check, args)
 
 
-def _lower_raise(ctx: lowering.Context, flag: Any, *, ordered: bool) -> Sequence[Any]:
-    return lowering.emit_callback(ctx, crossing.raise_reported, [flag], ordered)
-
-
+_check_p = Primitive("placement_check")
+_check_p.multiple_results = True
 mlir.register_lowering(_check_p, _lower_check, cacheable=False)
-mlir.register_lowering(_raise_p, _lower_raise, cacheable=False)

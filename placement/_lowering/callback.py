@@ -16,6 +16,7 @@ from placement._compat.jaxprs import Aval
 from placement._errors import PlacementError
 from placement._lowering import steps
 from placement._lowering.agreement import FLAG
+from placement._lowering.devices import Devices
 from placement._marks.python import python_p
 from placement._partition.ir import HostSegment
 from placement._partition.wire import Wire
@@ -53,11 +54,6 @@ def _refuse_if_impossible(ctx: lowering.Context, segment: HostSegment) -> None:
         problem = (
             f"cannot be lowered for {ctx.module_context.platforms[0]} without that platform's "
             "client. Lower with arguments on its devices, or use `placement.plan(f, target=...)`."
-        )
-    elif lowering.is_partly_manual(ctx):
-        problem = (
-            "is in a `shard_map` that leaves some mesh axes to the compiler, where JAX has no "
-            "callbacks. Make the `shard_map` manual in all axes, or move the call out of it."
         )
     else:
         return
@@ -113,31 +109,17 @@ def _lower(
     if lowering.can_run(backend):
         pending.watch(backend)
 
-    def unpack(*buffers: Any) -> list[Any]:
-        with jax.enable_x64(True):
-            whole = [
-                jax.lax.bitcast_convert_type(x, aval.dtype) if split else x
-                for x, aval, split in zip(buffers, outward.avals, wide)
-            ]
-            return outward.unpack(jnp, whole)
+    def cross(*operands: Any) -> list[Any]:
+        buffers = [*operands[:relays], *inward.pack(jnp, operands[relays:])]
+        ordered = effects.ORDERED in segment.body.effects
+        outs = Devices.of(ctx).call_once(fun, buffers, [*[FLAG] * reports, *sent], ordered)
+        whole = [
+            jax.lax.bitcast_convert_type(x, aval.dtype) if split else x
+            for x, aval, split in zip(outs[reports:], outward.avals, wide)
+        ]
+        return [*outs[:reports], *outward.unpack(jnp, whole)]
 
-    flag, buffers = args[:relays], args[relays:]
-    if not inward.is_plain:
-        buffers = lowering.lower_untyped(
-            ctx.replace(), lambda *xs: inward.pack(jnp, xs), buffers, inward.values
-        )
-    inner = ctx.replace(
-        avals_in=[*[FLAG] * relays, *inward.avals], avals_out=[*[FLAG] * reports, *sent]
-    )
-    outs = lowering.emit_callback(
-        inner, fun, [*flag, *buffers], effects.ORDERED in segment.body.effects
-    )
-    ctx.tokens_out = inner.tokens_out
-    outs = lowering.spread(inner, outs, [*flag, *buffers])
-    flag, results = outs[:reports], outs[reports:]
-    if any(wide) or not outward.is_plain:
-        results = lowering.lower_untyped(ctx.replace(), unpack, results, sent)
-    return [*flag, *(lowering.constrain(ctx, x, v.aval) for x, v in zip(results, segment.outvars))]
+    return lowering.lower_untyped(ctx, cross, args)
 
 
 mlir.register_lowering(callback_p, _lower, cacheable=False)

@@ -11,8 +11,8 @@ import numpy as np
 from jax.extend.core import Literal, Var
 
 from placement import _jaxprs, _source
-from placement._compat import effects, runtime
 from placement._compat import jaxprs as compat
+from placement._compat import runtime
 from placement._compat.jaxprs import Atom, Jaxpr
 from placement._fingerprint import fingerprint
 from placement._marks import regions
@@ -60,16 +60,10 @@ def _run_traced(primitive: Any, *args: Any, call_jaxpr: Jaxpr, **params: Any) ->
         if len(_jitted) > _CAPACITY:
             _jitted.popitem(last=False)
     jitted, blocks = entry
-    try:
-        with jax.disable_jit(False), jax.transfer_guard_host_to_device("allow"):
-            results = jitted(*numbers, *args)
+    with jax.disable_jit(False), jax.transfer_guard_host_to_device("allow"):
         if blocks:
-            waiting.wait(results)
-    except BaseException as error:
-        if blocks:
-            waiting.reraise(error, name)
-        raise
-    return results
+            return waiting.run(name, lambda: jitted(*numbers, *args))
+        return jitted(*numbers, *args)
 
 
 def _place(result: np.ndarray, declared: Any, operands: Sequence[Any]) -> Any:
@@ -98,10 +92,7 @@ def _run_python(*args: Any, call: Call) -> Any:
         program = regions.Program(call.body.name, auto=False, rehearse=None, block=True)
         return regions.program_p.bind(*args, call_jaxpr=jaxpr, program=program)
     if call.body.effect and not clients.current_depth():
-        try:
-            effects.wait_for_effects()
-        except BaseException as error:
-            waiting.reraise(error, call.body.name)
+        waiting.run(call.body.name, list)  # Effects that are still queued come first.
     out_avals = python_p.abstract_eval(*avals, call=call)[0]
     sizes = (sum(map(_jaxprs.nbytes, values)) for values in (avals, out_avals))
     label = Label(call.body.name, line, "", *sizes, timed=call.body.timeout is not None)
@@ -110,7 +101,7 @@ def _run_python(*args: Any, call: Call) -> Any:
             np.array(compat.stored(x), compat.physical(a).dtype) for x, a in zip(args, avals)
         ]
         try:
-            results = crossing.tracked(bodies.python_step(call), label)(*operands)
+            results = crossing.tracked(bodies.python_step(call, "caller"), label)(*operands)
         except BaseException as error:
             failures.annotate(error, label)
             raise

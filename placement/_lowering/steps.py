@@ -92,7 +92,7 @@ def _with_python(body: Jaxpr, consts: dict[Atom, Any], off_thread: bool) -> Step
     for run in runs:
         if run[0].primitive is python_p:
             for eqn in run:
-                step = bodies.python_step(eqn.params["call"], off_thread)
+                step = bodies.python_step(eqn.params["call"], "other" if off_thread else "any")
                 program.append(stage(step, eqn.invars, eqn.outvars, True))
             continue
         ins = [var for var in _jaxprs.free_variables(run) if var not in consts]

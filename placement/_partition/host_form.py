@@ -21,6 +21,11 @@ def host_form(
     names = {var: Var(compat.bare(var.aval)) for var in invars}
     out: list[Equation] = []
     results = _copy(eqns, outvars, dict(names), out, offloaded, None)
+    if offloaded and out and results:
+        # The TPU and CUDA compilers abort if a result is an operand, or simplifies to one.
+        fenced = [Var(atom.aval) for atom in results]
+        out.append(compat.barrier_eqn(results, fenced, out[-1]))
+        results = fenced
     return with_constants(list(names.values()), results, _without_unused_handles(out, results))
 
 

@@ -94,6 +94,11 @@ class HostSegment:
     body: Jaxpr
     units: Sequence[Unit]
 
+    @property
+    def work(self) -> Sequence[Equation]:
+        """The equations of `body`, without the barrier that ends a `compute_on`."""
+        return self.body.eqns[:-1] if self.route == "compute_on" else self.body.eqns
+
 
 @dataclass(frozen=True, eq=False)
 class Block:

@@ -54,7 +54,7 @@ def _host_steps(work: list[Unit], route: Route, shared: set[Atom], target: Targe
     segment = HostSegment(
         name=_name(work),
         route=route,
-        reason=_reason(work, route, body.eqns, target),
+        reason=_reason(work, route, body.eqns[:-1], target),
         line=first.line,
         invars=invars,
         outvars=outvars,

@@ -23,5 +23,3 @@ class Label:
 
 # Keyed by a serial number of the crossing: its label and its thread.
 running: dict[int, tuple[Label, int]] = {}
-# Threads whose body is running on a worker, and that worker's thread.
-delegates: dict[int, int] = {}

@@ -3,8 +3,10 @@
 import functools
 import itertools
 import math
+import threading
+import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -16,14 +18,17 @@ from placement._marks.bodies import Body, Call
 from placement._runtime import clients, floats, workers
 from placement._runtime.rules import Rules, Step
 
+Thread = Literal["caller", "any", "other"]
+_QUICK_CALLS, _QUICK_SECONDS = 16, 0.005
 
-def python_step(call: Call, off_thread: bool = False) -> Step:
+
+def python_step(call: Call, thread: Thread) -> Step:
     """The function that runs `call`. It gives its operands to the body, which may change them.
 
     Args:
         call: What to run.
-        off_thread: Whether to leave the calling thread even without a timeout. A TPU's client
-            refuses to read its arrays on the thread of one of its callbacks.
+        thread: Where a body without a timeout runs. A TPU needs `"other"`: its client refuses
+            to read its arrays on the thread of one of its callbacks.
     """
     body = call.body
     if not call.batch:
@@ -32,23 +37,45 @@ def python_step(call: Call, off_thread: bool = False) -> Step:
         step = _broadcasting(Rules(call, call.batch_shape).step(), call)
     else:
         step = _looping(Rules(call, ()).step(), call)
-    return guarded(step, body, call.x64, off_thread)
+    return guarded(step, body, call.x64, thread)
 
 
-def guarded(fun: Callable[..., Any], body: Body, x64: bool, off_thread: bool = False) -> Step:
+def guarded(fun: Callable[..., Any], body: Body, x64: bool, thread: Thread) -> Step:
     """`fun`, with ordinary floating point, JAX on a private client, and the body's timeout."""
     floats.prepare()
     confined = runtime.confined(fun, clients.device_for_body(body.name), x64)
     smallest, unflushed = floats.SMALLEST_NORMAL, floats.unflushed
 
-    def run(*args: Any) -> Any:
+    label = _source.describe(body.name, body.line)
+
+    def here(*args: Any) -> Any:
         return confined(*args) if smallest * 0.5 else unflushed(confined, *args)
 
-    if body.timeout is None and not off_thread:
-        return run
-    workers.prepare()
-    label = _source.describe(body.name, body.line)
-    return lambda *args: workers.run(functools.partial(run, *args), label, body.timeout)
+    def elsewhere(*args: Any) -> Any:
+        return workers.run(functools.partial(here, *args), label, body.timeout)
+
+    if thread != "caller":
+        workers.prepare()
+    if body.timeout is not None or thread == "other":
+        return elsewhere
+    if thread == "caller":
+        return here
+    doubt = _QUICK_CALLS
+
+    def adaptive(*args: Any) -> Any:
+        # Only on the main thread does Ctrl-C end a blocking call. On a thread of XLA's, a body
+        # goes to a worker that can be abandoned, until it has proved too quick to afford that.
+        nonlocal doubt
+        if not doubt:
+            return confined(*args) if smallest * 0.5 else unflushed(confined, *args)
+        start = time.perf_counter()
+        result = (here if threading.get_ident() == threading.main_thread().ident else elsewhere)(
+            *args
+        )
+        doubt = max(doubt - 1, 0) if time.perf_counter() - start < _QUICK_SECONDS else _QUICK_CALLS
+        return result
+
+    return adaptive
 
 
 def _with_all_axes(operands: Any, call: Call) -> list[tuple[np.ndarray, bool]]:

@@ -8,8 +8,8 @@ import sys
 import time
 from typing import Any
 
-from placement._compat import runtime
-from placement._runtime import activity, clients, workers
+from placement._compat import effects, runtime
+from placement._runtime import activity, clients, interrupts
 
 _backends: set[Any] = set()
 
@@ -20,22 +20,18 @@ def watch(backend: Any) -> None:
         # Handlers run last in, first out, so this one runs while JAX's backends still exist.
         atexit.register(_at_exit)
     _backends.add(backend)
+    effects.watch_this_thread()
 
 
 def wait() -> None:
     """Wait for all that is queued on the watched backends."""
     if clients.current_depth():
         return  # One of those programs is waiting for this very body.
+    # A client keeps the order of each thread's programs, but not between threads.
+    effects.wait_for_all_threads()
     for backend in list(_backends):
         for device in backend.local_devices():
             runtime.wait_for_device(device)
-
-
-def interrupt(program: str | None = None) -> None:
-    """Raise `KeyboardInterrupt` in the running crossings of one program, or of all."""
-    for label, thread in activity.running.copy().values():
-        if program in (None, label.program):
-            workers.interrupt(activity.delegates.get(thread, thread), KeyboardInterrupt)
 
 
 def _at_exit() -> None:
@@ -46,7 +42,7 @@ def _at_exit() -> None:
             return
     deadline = time.monotonic() + 0.5
     while activity.running and time.monotonic() < deadline:
-        interrupt()
+        interrupts.interrupt()
         time.sleep(0.05)
     if activity.running:
         # The body is in a call that cannot be interrupted, and JAX's shutdown would wait for it.

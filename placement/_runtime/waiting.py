@@ -1,29 +1,37 @@
 """Returning from a call only once its Python bodies have run, and raising what they raised."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
 
 from placement._compat import effects, runtime
-from placement._runtime import failures, pending
+from placement._runtime import failures, interrupts
 
 
-def wait(results: Any) -> None:
+def begin(program: str) -> None:
+    """Prepare to dispatch `program`. `finish` or `fail` must follow."""
+    effects.forget_earlier_failures()
+    interrupts.listen(program)
+
+
+def finish(program: str, results: Any) -> None:
     """Wait for the program that returned `results`. Inside a trace nothing has run yet."""
-    if runtime.is_staging():
-        return
-    for leaf in jax.tree.leaves(results):
-        if isinstance(array := runtime.underlying(leaf), jax.Array):
-            array.block_until_ready()
-    effects.wait_for_effects()
+    if not runtime.is_staging():
+        for leaf in jax.tree.leaves(results):
+            if isinstance(array := runtime.underlying(leaf), jax.Array):
+                array.block_until_ready()
+        effects.wait_for_effects()
+    interrupts.stop(program)
 
 
-def reraise(error: BaseException, program: str) -> NoReturn:
+def fail(program: str, error: BaseException) -> NoReturn:
     """Raise the host's own exception in place of JAX's, and leave the thread fit for more calls."""
+    interrupts.stop(program)
     if isinstance(error, KeyboardInterrupt):
-        pending.interrupt(program)
-        raise error
-    effects.forget_failed_effects()
+        interrupts.interrupt(program)
+        raise error from None
+    effects.drop_failed_tokens()
     original = failures.claim(error)
     if original is None:
         raise error
@@ -33,3 +41,14 @@ def reraise(error: BaseException, program: str) -> NoReturn:
     finally:
         # Raising here would otherwise present JAX's error as what led to it.
         original.__context__ = context
+
+
+def run(program: str, dispatch: Callable[[], Any]) -> Any:
+    """All three steps round `dispatch()`."""
+    begin(program)
+    try:
+        results = dispatch()
+        finish(program, results)
+    except BaseException as error:
+        fail(program, error)
+    return results

@@ -32,5 +32,5 @@ def _watch() -> None:
                     "`timeout=` to a Python body to bound it. It is at:\n%s",
                     _source.describe(label.name, label.line),
                     WARN_AFTER,
-                    workers.stack_of(activity.delegates.get(thread, thread)),
+                    workers.stack_of(thread),
                 )

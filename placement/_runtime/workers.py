@@ -1,4 +1,4 @@
-"""Running a body on another thread: to time it out, or to leave a TPU's callback thread."""
+"""Running a body on another thread: to be able to give up on it, or to leave a TPU's thread."""
 
 import ctypes
 import queue
@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 from placement._errors import HostTimeout
-from placement._runtime import activity
 
 
 class _Worker:
@@ -40,10 +39,13 @@ class _Worker:
 
     def abandon(self) -> None:
         self.jobs.put(None)
-        interrupt(self.thread.ident or 0, HostTimeout)
+        _raise_in(self.thread.ident or 0, HostTimeout)
 
 
 _idle: list[_Worker] = []
+# For each thread that is waiting for a worker, that worker.
+_busy: dict[int, _Worker] = {}
+_GIVE_UP = False, None
 
 
 def prepare() -> None:
@@ -52,13 +54,23 @@ def prepare() -> None:
         _idle.append(_Worker())
 
 
-def interrupt(thread: int, error: type[BaseException]) -> None:
+def _raise_in(thread: int, error: type[BaseException]) -> None:
     """Raise `error` in a thread, the next time that it runs Python code."""
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(error))
 
 
+def interrupt(thread: int) -> None:
+    """Raise `KeyboardInterrupt` in the thread of a crossing."""
+    if worker := _busy.get(thread):
+        worker.results.put(_GIVE_UP)
+    else:
+        _raise_in(thread, KeyboardInterrupt)
+
+
 def stack_of(thread: int) -> str:
-    frame = sys._current_frames().get(thread)
+    """The stack of the body that a crossing's thread is running or waiting for."""
+    worker = _busy.get(thread)
+    frame = sys._current_frames().get((worker.thread.ident or 0) if worker else thread)
     return "".join(traceback.format_stack(frame)) if frame else ""
 
 
@@ -66,14 +78,19 @@ def run(job: Callable[[], Any], label: str, timeout: float | None) -> Any:
     try:
         worker = _idle.pop()
     except IndexError:
-        worker = _Worker()
-    thread = worker.thread.ident or 0
-    worker.jobs.put(job)
-    activity.delegates[threading.get_ident()] = thread
+        try:
+            worker = _Worker()
+        except RuntimeError:
+            return job()  # Python is shutting down.
+    me = threading.get_ident()
+    _busy[me] = worker
     try:
-        succeeded, result = worker.results.get(timeout=timeout)
+        worker.jobs.put(job)
+        answer = worker.results.get(timeout=timeout)
+        if answer is _GIVE_UP:
+            raise KeyboardInterrupt
     except queue.Empty:
-        stack = stack_of(thread)
+        stack = stack_of(me)
         worker.abandon()
         raise HostTimeout(
             f"{label} ran past its timeout of {timeout} s. Raise `timeout=`, or find why it is "
@@ -83,8 +100,12 @@ def run(job: Callable[[], Any], label: str, timeout: float | None) -> Any:
         worker.abandon()
         raise
     finally:
-        activity.delegates.pop(threading.get_ident(), None)
-    _idle.append(worker)
+        del _busy[me]
+    if worker.results.empty():
+        _idle.append(worker)
+    else:
+        worker.abandon()
+    succeeded, result = answer
     if not succeeded:
         raise result
     return result

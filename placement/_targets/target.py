@@ -33,6 +33,17 @@ def _listed(platform: str, column: str, eqn: Equation) -> bool:
     return families is not None and _family(eqn) in families
 
 
+def _is_variant_missing_on_tpu(eqn: Equation) -> bool:
+    """Decompositions that a TPU has, but whose lowering rule refuses these parameters."""
+    name = eqn.primitive.name
+    if name == "qr":
+        return eqn.params["pivoting"]
+    if name in ("svd", "eigh"):
+        algorithm = getattr(eqn.params.get("algorithm"), "name", None)
+        return algorithm == "QR" or (name == "svd" and algorithm == "DIVIDE_AND_CONQUER")
+    return False
+
+
 _family_of_dtypes = functools.lru_cache(maxsize=1024)(family)
 
 
@@ -70,7 +81,9 @@ class Target:
     def needs_host(self, eqn: Equation) -> bool:
         """Whether the device cannot run this one operation, though the host can."""
         return any(
-            not lowering.has_lowering(eqn.primitive, p) or _listed(p, "not_on_device", eqn)
+            not lowering.has_lowering(eqn.primitive, p)
+            or _listed(p, "not_on_device", eqn)
+            or (p == "tpu" and _is_variant_missing_on_tpu(eqn))
             for p in self._accelerators
         ) and lowering.has_lowering(eqn.primitive, "cpu")
 
