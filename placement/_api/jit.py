@@ -7,6 +7,7 @@ from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 import jax
 
 from placement import _explain
+from placement._api import memory
 from placement._api.options import LATER, Subject, decorator
 from placement._compat import jaxprs as compat
 from placement._compat import runtime
@@ -77,6 +78,7 @@ class Jitted(Generic[P, R]):
 
     def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """As for `jax.jit`."""
+        args, kwargs = memory.typed_by_memory((args, kwargs))
         return self._jitted.trace(*args, **kwargs)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:

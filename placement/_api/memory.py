@@ -27,6 +27,32 @@ def _move(leaf: Any, space: Any) -> Any:
     return leaf if current == space else jax.device_put(leaf, space)
 
 
+def typed_by_memory(arguments: Any) -> Any:
+    """`arguments`, with each shape in host memory in a form that JAX traces as such.
+
+    JAX reads the memory kind of a `ShapeDtypeStruct` only from a `NamedSharding`.
+    """
+
+    def is_mistyped(leaf: Any) -> bool:
+        if not isinstance(leaf, jax.ShapeDtypeStruct) or leaf.sharding is None:
+            return False
+        return (
+            leaf.sharding.memory_kind == "pinned_host"
+            and jax.typeof(leaf).memory_space != _Space.Host
+        )
+
+    def retyped(leaf: Any) -> Any:
+        if not is_mistyped(leaf) or leaf.sharding.num_devices > 1:
+            return leaf
+        mesh = jax.sharding.Mesh(list(leaf.sharding.device_set), ("device",))
+        return leaf.update(sharding=jax.NamedSharding(mesh, jax.P(), memory_kind="pinned_host"))
+
+    # Without such a shape, static arguments stay the very objects that they were.
+    if any(map(is_mistyped, jax.tree.leaves(arguments))):
+        return jax.tree.map(retyped, arguments)
+    return arguments
+
+
 def to_host(tree: Tree) -> Tree:
     """Move the arrays of a pytree to host memory, keeping their sharding.
 

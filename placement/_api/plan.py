@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from placement import _explain
+from placement._api import memory
 from placement._api.jit import Jitted
 from placement._api.options import Subject
 from placement._errors import PlacementError
@@ -54,7 +55,7 @@ def plan(fun: Callable[..., Any], *, target: Name | None = None) -> Callable[...
 
 def _trace(fun: Callable[..., Any], arguments: Any) -> jax.stages.Traced:
     """Python numbers are traced, as `jit` would, unless the function needs their values."""
-    found, tree = jax.tree.flatten(arguments)
+    found, tree = jax.tree.flatten(memory.typed_by_memory(arguments))
 
     def attempt(kinds: tuple[type, ...]) -> jax.stages.Traced:
         dynamic = {i: x for i, x in enumerate(found) if leaves.is_array(x) or isinstance(x, kinds)}

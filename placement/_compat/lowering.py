@@ -4,14 +4,18 @@ import contextlib
 import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
+import jax
 from jax._src import callback, config, sharding_impls
 from jax._src.interpreters import mlir
 from jax._src.lib import _jax
 
 from placement._compat import effects, meshes
 from placement._compat.jaxprs import WIDE_DTYPES, Jaxpr, consts_of, physical, trace
+
+# Before 0.11, XLA aborts on an effect token inside nested `shard_map`s.
+TOKENS_CAN_NEST = jax.__version_info__ >= (0, 11)
 
 Context = mlir.LoweringRuleContext
 
@@ -123,6 +127,13 @@ def emit_callback(
         returns_token=True,  # On a TPU, this makes the program wait for a call without results.
         sharding=sharding,
     )
+    if wrapper is None and manual_axes(ctx):
+        # On a TPU, JAX annotates every result as if it had the rank of the first.
+        for out, aval in zip(outs, ctx.avals_out):
+            pair = callback._callback_op_sharding(
+                module.axis_context, None, [aval, aval.update(shape=())]
+            )
+            mlir.set_sharding(module, cast(Any, out).owner, cast(Any, pair))
     if wrapper is not None:
         # On CPU and GPU, JAX registers `fun` inside a wrapper that checks its results again and
         # narrows 64-bit ones by the running thread's setting. That is half of a small crossing.

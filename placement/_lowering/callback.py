@@ -45,6 +45,7 @@ callback_p.def_effectful_abstract_eval(
 
 
 def _refuse_if_impossible(ctx: lowering.Context, segment: HostSegment) -> None:
+    here, ordered = Devices.of(ctx), effects.ORDERED in segment.body.effects
     if lowering.is_export(ctx):
         problem = (
             "cannot be exported: a callback lives in this process. Export the parts before and "
@@ -54,6 +55,11 @@ def _refuse_if_impossible(ctx: lowering.Context, segment: HostSegment) -> None:
         problem = (
             f"cannot be lowered for {ctx.module_context.platforms[0]} without that platform's "
             "client. Lower with arguments on its devices, or use `placement.plan(f, target=...)`."
+        )
+    elif here.manual and here.automatic > 1 and ordered and not lowering.TOKENS_CAN_NEST:
+        problem = (
+            "is an effect in a `shard_map` that leaves some mesh axes to the compiler, which this "
+            "JAX cannot compile. Make all axes manual, pass `exact=False`, or use JAX 0.11 or later."
         )
     else:
         return

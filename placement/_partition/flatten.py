@@ -36,7 +36,8 @@ class Flattener:
         args = [*(atom or var for atom, var in zip(bound, invars)), *invars[len(bound) :]]
         out: list[Unit] = []
         outvars = self._inline(jaxpr, args, scope, out, None)
-        return Block(invars, outvars, units.join_runs(out, self.target) if scope.on_host else out)
+        work, outvars = stream.chained(units.join_runs(out, self.target), outvars)
+        return Block(invars, outvars, work)
 
     def needs_work(self, eqn: Equation) -> bool:
         """Whether there is a mark, a transfer or something the device cannot run in `eqn`."""
@@ -73,7 +74,9 @@ class Flattener:
         return [_jaxprs.read(atom, names) for atom in jaxpr.outvars]
 
     def _equation(self, eqn: Equation, scope: Scope, out: list[Unit]) -> Sequence[Atom]:
-        if not scope.on_host and not self.needs_work(eqn):
+        # In `on_device` too a `jit` is inlined, since it would tie a streamed region's parts.
+        opens = scope.on_host or (scope.mark is not None and eqn.primitive.name == "jit")
+        if not opens and not self.needs_work(eqn):
             out.append(Unit(Kind.DEVICE, [eqn], scope))
         elif scope.separate and eqn.primitive in MARKS:
             alone = self.block(_jaxprs.only(eqn), dataclasses.replace(scope, separate=False))
@@ -90,7 +93,7 @@ class Flattener:
             out.append(Unit(Kind.TRACED, [eqn], scope))
         elif self._enters(eqn, scope):
             self._control_flow(eqn, scope, out)
-        elif scope.on_host:
+        elif scope.on_host or not self.target.needs_host(eqn):
             out.append(Unit(Kind.DEVICE, [eqn], scope))
         else:
             out.append(self._moved(eqn, scope))
@@ -117,8 +120,7 @@ class Flattener:
         inner = dataclasses.replace(scope, mark=mark, line=mark.line)
         work: list[Unit] = []
         results = self._inline(body, eqn.invars, inner, work, site)
-        work, results = stream.in_parts(work, results, mark)
-        out += units.join_runs(work, self.target)
+        out += units.join_runs(stream.in_parts(work, results), self.target)
         return results
 
     def _must_cut(self, eqn: Equation, scope: Scope) -> bool:

@@ -62,6 +62,7 @@ class Unit:
         reason: Why it has that route.
         obstacle: The operation that rules out `compute_on`.
         notes: What partitioning did to it.
+        part: If it is streamed, its region and the number of its part.
     """
 
     kind: Kind
@@ -74,6 +75,7 @@ class Unit:
     reason: str = ""
     obstacle: Equation | None = None
     notes: tuple[str, ...] = ()
+    part: tuple[object, int] | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

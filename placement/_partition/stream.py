@@ -4,7 +4,9 @@ Left alone, the compiler starts all parts at once and holds all their buffers on
 barrier that makes each part's inputs wait for the outputs of the part before prevents that.
 """
 
+import collections
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 from jax.extend.core import Var
@@ -12,7 +14,6 @@ from jax.extend.core import Var
 from placement import _jaxprs
 from placement._compat import jaxprs as compat
 from placement._compat.jaxprs import Atom
-from placement._marks.regions import Mark
 from placement._partition import units
 from placement._partition.groups import Groups
 from placement._partition.ir import Kind, Unit
@@ -23,36 +24,123 @@ _LARGE_VALUE = 1 << 20
 _LEAST_PART = 32 << 20
 
 
-def in_parts(work: list[Unit], results: list[Atom], mark: Mark) -> tuple[list[Unit], list[Atom]]:
-    """The units of a region, in parts with barriers between them if that saves device memory."""
+def in_parts(work: list[Unit], results: Sequence[Atom]) -> list[Unit]:
+    """The units of a region, sorted into numbered parts if it is worth streaming."""
     eqns = [eqn for unit in work for eqn in unit.eqns]
     if not any(map(units.is_transfer, eqns)) or any(eqn.effects for eqn in eqns):
-        return work, results
+        return work
     shared, parts = _independent_parts(work, results)
     if len(parts) < 2:
-        return work, results
-    streamed = list(shared)
-    scope = dataclasses.replace(work[0].scope, mark=dataclasses.replace(mark, side="device"))
-    wanted = set(_jaxprs.variables(results))
-    small = {var for unit in shared for var in units.outputs(unit)}
+        return work
+    region = object()
+    numbered = ((n, unit) for n, part in enumerate(parts) for unit in part)
+    return [*shared, *(dataclasses.replace(unit, part=(region, n)) for n, unit in numbered)]
+
+
+def chained(work: list[Unit], results: Sequence[Atom]) -> tuple[list[Unit], Sequence[Atom]]:
+    """A block's units and results, with barriers between the parts of its streamed regions."""
+    for region in dict.fromkeys(unit.part[0] for unit in work if unit.part):
+        places = [i for i, unit in enumerate(work) if unit.part and unit.part[0] is region]
+        before, after = work[: places[0]], work[places[-1] + 1 :]
+        runs = itertools.groupby(work[places[0] : places[-1] + 1], lambda unit: unit.part)
+        parts = [list(run) for _, run in runs]
+        before = _take_producers(parts, before, after, results)
+        after = _take_consumers(parts, after)
+        # A backward pass yields the last layer's gradient first, and that one can then be freed.
+        made = {var: i for i, unit in enumerate(before) for var in units.outputs(unit)}
+        parts.sort(key=lambda part: max((made.get(v, -1) for v in _arrays(part)), default=-1))
+        chain, delayed = _with_barriers(parts, {*_reads(after), *_jaxprs.variables(results)})
+        work = [*before, *chain, *(_renamed(unit, delayed) for unit in after)]
+        results = [_jaxprs.read(atom, delayed) for atom in results]
+    return work, results
+
+
+def _reads(work: Sequence[Unit]) -> list[Atom]:
+    return _jaxprs.free_variables(eqn for unit in work for eqn in unit.eqns)
+
+
+def _arrays(part: Sequence[Unit]) -> list[Atom]:
+    """What a part reads, less the scalars, such as a step count, that all parts share."""
+    return [var for var in _reads(part) if var.aval.shape]
+
+
+def _renamed(unit: Unit, names: dict[Atom, Atom]) -> Unit:
+    return dataclasses.replace(unit, eqns=[_jaxprs.substitute(eqn, names) for eqn in unit.eqns])
+
+
+def _is_cheap(unit: Unit) -> bool:
+    size = units.largest_value(unit.eqns)
+    return unit.kind is Kind.DEVICE and size >= _LARGE_VALUE and units.is_glue(unit, size)
+
+
+def _grows(unit: Unit) -> bool:
+    """Whether delaying an unmarked operation frees memory, as for a weight's gradient."""
+    eqn = unit.eqns[0]
+    if unit.kind is not Kind.DEVICE or unit.scope.mark or _jaxprs.subjaxprs(eqn) or eqn.effects:
+        return False
+    ins, outs = (sum(_jaxprs.nbytes(a.aval) for a in atoms) for atoms in (eqn.invars, eqn.outvars))
+    return outs >= max(ins, _LARGE_VALUE)
+
+
+def _take_producers(
+    parts: list[list[Unit]], before: list[Unit], after: list[Unit], results: Sequence[Atom]
+) -> list[Unit]:
+    """Move into each part the work that only it reads. Returns the rest of `before`."""
+    readers: dict[Atom, set[int | None]] = collections.defaultdict(set)
+    for var in (*_reads(after), *_jaxprs.variables(results)):
+        readers[var].add(None)
+    for number, part in enumerate(parts):
+        for var in _reads(part):
+            readers[var].add(number)
+    rest = []
+    for unit in reversed(before):
+        owners = {owner for var in units.outputs(unit) for owner in readers.get(var, ())}
+        owner = owners.pop() if len(owners) == 1 and (_is_cheap(unit) or _grows(unit)) else None
+        if owner is None:
+            rest.append(unit)
+        else:
+            parts[owner].insert(0, unit)
+        for var in units.inputs(unit):
+            readers[var].add(owner)
+    return rest[::-1]
+
+
+def _take_consumers(parts: list[list[Unit]], after: list[Unit]) -> list[Unit]:
+    """Move into each part the cheap work that waits only for it, such as applying an update."""
+    maker: dict[Atom, int | None] = {
+        var: number for number, part in enumerate(parts) for u in part for var in units.outputs(u)
+    }
+    rest = []
+    for unit in after:
+        owners = {maker[var] for var in units.inputs(unit) if var in maker}
+        owner = owners.pop() if len(owners) == 1 and _is_cheap(unit) else None
+        (rest if owner is None else parts[owner]).append(unit)
+        maker.update(dict.fromkeys(units.outputs(unit), owner))
+    return rest
+
+
+def _with_barriers(
+    parts: Sequence[list[Unit]], wanted: set[Atom]
+) -> tuple[list[Unit], dict[Atom, Atom]]:
+    """The parts in a chain, and the new names of those results that passed a barrier."""
+    chain: list[Unit] = []
     delayed: dict[Atom, Atom] = {}
     done: list[Atom] = []
-    for number, part in enumerate(parts, 1):
-        reads = _jaxprs.free_variables(eqn for unit in part for eqn in unit.eqns)
-        # What was small in the shared work need not wait, unless nothing else can.
-        reads = [var for var in reads if var not in small] or reads
+    for part in parts:
+        reads = _arrays(part) or _reads(part)
         names: dict[Atom, Atom] = {}
         if done and reads:
             names = {var: Var(var.aval) for var in (*done, *reads)}
             barrier = compat.barrier_eqn(list(names), list(names.values()), part[0].eqns[0])
-            streamed.append(Unit(Kind.DEVICE, [barrier], scope))
+            chain.append(
+                Unit(Kind.DEVICE, [barrier], dataclasses.replace(part[0].scope, mark=None))
+            )
             delayed.update((var, names[var]) for var in done)
-        note = f"part {number} of {len(parts)}, streamed"
         for unit in part:
-            eqns = [_jaxprs.substitute(eqn, names) for eqn in unit.eqns]
-            streamed.append(dataclasses.replace(unit, eqns=eqns, notes=(*unit.notes, note)))
+            chain.append(_renamed(unit, names))
+            chain[-1].notes += (f"streamed in {len(parts)} parts",)
         done = [var for unit in part for var in units.outputs(unit) if var in wanted]
-    return streamed, [_jaxprs.read(atom, delayed) for atom in results]
+    return chain, delayed
 
 
 def _independent_parts(

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from placement import _jaxprs, _source
 from placement._compat.jaxprs import Atom, Equation
@@ -78,19 +79,20 @@ def traced(eqns: list[Equation], scope: Scope, target: Target) -> Unit:
 def join_runs(units: Sequence[Unit], target: Target) -> list[Unit]:
     """Join each run of a region's host equations into one unit, which is never split."""
     joined: list[Unit] = []
-    # The flattener leaves such equations without names.
-    runs = itertools.groupby(
-        units, lambda u: u.kind is Kind.TRACED and not u.names and u.scope.mark
-    )
-    for mark, group in runs:
+
+    def region(unit: Unit) -> Any:
+        # The flattener leaves such equations without names.
+        return (unit.scope.mark, unit.part) if unit.kind is Kind.TRACED and not unit.names else None
+
+    for key, group in itertools.groupby(units, region):
         run = list(group)
-        if not mark:
+        if key is None:
             joined += run
         elif all(operations.is_annotation(unit.eqns[0]) for unit in run):
             joined += [dataclasses.replace(unit, kind=Kind.DEVICE) for unit in run]
         else:
             joined.append(traced([unit.eqns[0] for unit in run], run[0].scope, target))
-            joined[-1].notes = run[0].notes
+            joined[-1].part = run[0].part
     return joined
 
 

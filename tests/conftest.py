@@ -1,0 +1,42 @@
+import inspect
+import os
+
+import pytest
+
+# JAX loads libtpu wherever it is installed, and without these libtpu asks a cloud metadata server
+# what machine it is on. A real TPU host sets its own values.
+os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
+os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+# Tests compare with CPU results. Those marked `gpu` start processes of their own.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+pytest.register_assert_rewrite("tests.support")
+
+_children = {}
+
+
+def _run_isolated(item, devices=1, cores=None, timeout=120):
+    from tests.support.processes import Child
+
+    key = devices, cores
+    child = _children[key] = _children.get(key) or Child(devices, cores)
+    arguments = {name: item.funcargs[name] for name in inspect.signature(item.function).parameters}
+    if problem := child.run(item.module.__name__, item.originalname, arguments, timeout):
+        _children.pop(key).close()
+        pytest.fail(problem, pytrace=False)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Run tests marked `isolated` in a subprocess. Their arguments must pickle."""
+    marker = pyfuncitem.get_closest_marker("isolated")
+    if marker is None:
+        return None
+    _run_isolated(pyfuncitem, **marker.kwargs)
+    return True
+
+
+def pytest_sessionfinish():
+    while _children:
+        _children.popitem()[1].close()

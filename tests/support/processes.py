@@ -1,0 +1,98 @@
+"""Running what could hang or abort in another process, with a timeout."""
+
+import importlib
+import multiprocessing.connection
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import traceback
+import warnings
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def _environment(devices, extra):
+    env = {**os.environ, "JAX_PLATFORMS": "cpu", **dict(extra)}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
+    env["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={devices}"
+    return {name: value for name, value in env.items() if value is not None}
+
+
+def _python(cores):
+    if cores is None:
+        return [sys.executable]
+    if not hasattr(os, "sched_getaffinity"):
+        pytest.skip("this system cannot limit a process to some cores")
+    allowed = sorted(os.sched_getaffinity(0))[:cores]
+    pin = f"import os, sys; os.sched_setaffinity(0, {allowed}); os.execv(sys.argv[1], sys.argv[1:])"
+    return [sys.executable, "-c", pin, sys.executable]
+
+
+def run_script(script, *args, devices=1, cores=None, timeout=120, env=(), check=True):
+    """Run a file, or source text, in a new interpreter. A value of `None` in `env` unsets it."""
+    program = [str(script)] if isinstance(script, Path) else ["-c", textwrap.dedent(script)]
+    done = subprocess.run(
+        [*_python(cores), *program, *map(str, args)],
+        env=_environment(devices, env),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+class Child:
+    """A process that runs test functions one after another, to pay for importing JAX once."""
+
+    def __init__(self, devices, cores):
+        ours, theirs = socket.socketpair()
+        self.output = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [*_python(cores), "-m", __name__, str(theirs.fileno())],
+            env=_environment(devices, ()),
+            pass_fds=[theirs.fileno()],
+            stdout=self.output,
+            stderr=self.output,
+        )
+        theirs.close()
+        self.link = multiprocessing.connection.Connection(ours.detach())
+
+    def run(self, module, name, arguments, timeout):
+        """Returns `None` if the test passed, and otherwise what went wrong."""
+        self.output.truncate(0)
+        self.link.send((module, name, arguments))
+        try:
+            problem = self.link.recv() if self.link.poll(timeout) else f"hung for {timeout} s"
+        except EOFError:
+            problem = f"the process died with code {self.process.wait()}"
+        self.output.seek(0)
+        return problem and f"{problem}\n{self.output.read()[-4000:]}"
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+        self.link.close()
+        self.output.close()
+
+
+def _serve(link):
+    while True:
+        module, name, arguments = link.recv()
+        try:
+            test = getattr(importlib.import_module(module), name)
+            with warnings.catch_warnings(action="error"):
+                test(**arguments)
+            link.send(None)
+        except BaseException:
+            link.send(traceback.format_exc())
+
+
+if __name__ == "__main__":
+    _serve(multiprocessing.connection.Connection(int(sys.argv[1])))
