@@ -1,0 +1,33 @@
+"""Every example checks its own results, so running it is the test."""
+
+import importlib.metadata
+import subprocess
+
+import pytest
+
+from tests.support.processes import ROOT, run_script
+
+EXAMPLES = ROOT / "examples"
+# The benchmark runs all 100 rounds.
+ARGUMENTS = {"eig_loop.py": [3]}
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+def test_example_runs_and_reports(name):
+    done = run_script(EXAMPLES / name, *ARGUMENTS.get(name, []), timeout=240)
+    assert done.stdout.strip()
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_queued_callbacks_finish(cores):
+    done = run_script(EXAMPLES / "no_deadlock.py", cores=cores)
+    assert "finished, with 40 callbacks" in done.stdout
+
+
+@pytest.mark.skipif(
+    importlib.metadata.version("jax") != "0.10.2", reason="shows the fault in the oldest JAX"
+)
+def test_the_same_program_hangs_with_pure_callback():
+    with pytest.raises(subprocess.TimeoutExpired) as hung:
+        run_script(EXAMPLES / "no_deadlock.py", "pure_callback", cores=1, timeout=30)
+    assert hung.value.stdout.split() == [b"compiled"]
