@@ -1,0 +1,264 @@
+"""Derivative rules that are host Python, and JAX's own rules round a Python body."""
+
+import collections
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import placement
+from placement import PlacementError, on_host
+from placement._runtime import pullbacks
+from tests.python.ways import both_jits, every_way, like_first, settled, three_ways
+from tests.support import assert_same
+
+X, Y = np.float32([0.3, -0.7, 1.1]), np.float32([1.5, 0.4, -0.2])
+
+
+def wave(x, y):
+    return jnp.sin(x) * y
+
+
+def host_wave(calls=None, rules=("jvp", "vjp"), **options):
+    calls = collections.Counter() if calls is None else calls
+
+    def value(x, y):
+        calls["value"] += 1
+        return np.sin(x) * y
+
+    def jvp(primals, tangents):
+        calls["jvp"] += 1
+        (x, y), (dx, dy) = primals, (0 if t is None else t for t in tangents)
+        return np.sin(x) * y, np.cos(x) * y * dx + np.sin(x) * dy
+
+    def vjp(x, y):
+        calls["vjp"] += 1
+        return np.sin(x) * y, lambda g: (g * np.cos(x) * y, g * np.sin(x))
+
+    chosen = {rule.__name__: rule for rule in (jvp, vjp) if rule.__name__ in rules}
+    return like_first(value, **chosen, **options)
+
+
+def gradient(f):
+    return jax.grad(lambda x, y: (f(x, y) ** 2).sum(), (0, 1))
+
+
+def scanned(f, length=3):
+    return lambda x, y: lax.scan(lambda x, _: (f(x, y), x), x, length=length)[1].mean(0)
+
+
+def branched(f):
+    return lambda x, y: lax.cond(x.sum() > 0, f, lambda x, y: f(y, x), x, y)
+
+
+def looped(f):
+    return lambda x, y: lax.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, f(s[1], y)), (0, x))
+
+
+def pushed(f):
+    return lambda x, y: jax.jvp(f, (x, y), (y, x))
+
+
+REVERSE = {
+    "grad": gradient,
+    "jacrev": lambda f: jax.jacrev(f, (0, 1)),
+    "second argument": lambda f: jax.jacrev(f, 1),
+    "same argument twice": lambda f: gradient(lambda x, y: f(x, x) + y),
+    "vmap of grad": lambda f: jax.vmap(gradient(f)),
+    "grad of vmap": lambda f: gradient(jax.vmap(jax.vmap(f, (0, None)), (None, 0))),
+    "jacrev of vmap": lambda f: jax.jacrev(jax.vmap(f)),
+    "vmap of jacrev": lambda f: (
+        lambda x, y: jax.vmap(jax.jacrev(f), (0, None))(jnp.stack([x, y]), y)
+    ),
+    "inner jit": lambda f: gradient(placement.jit(f)),
+    "remat": lambda f: gradient(jax.checkpoint(f)),
+    "scan": lambda f: gradient(scanned(f)),
+    "scan of remat": lambda f: gradient(scanned(jax.checkpoint(f))),
+    "invariant in scan": lambda f: gradient(scanned(lambda x, y: x * f(y, y))),
+    "vmap of scan": lambda f: jax.vmap(gradient(scanned(f))),
+    "cond": lambda f: gradient(branched(f)),
+    "vmap of cond": lambda f: gradient(jax.vmap(branched(f))),
+}
+FORWARD = {
+    "jvp": pushed,
+    "jacfwd": lambda f: jax.jacfwd(f, (0, 1)),
+    "jacfwd of vmap": lambda f: jax.jacfwd(jax.vmap(f), 1),
+    "linearize": lambda f: lambda x, y: jax.linearize(f, x, y)[1](y, x),
+    "jvp of scan": lambda f: pushed(scanned(f)),
+    "jvp of cond": lambda f: pushed(branched(f)),
+    "jvp of while": lambda f: pushed(lambda x, y: looped(f)(x, y)[1]),
+}
+
+
+@pytest.mark.parametrize("case", [*REVERSE, *FORWARD])
+def test_rules_agree_with_jax_however_they_are_called(case):
+    transform, rule = (REVERSE[case], "vjp") if case in REVERSE else (FORWARD[case], "jvp")
+    expected = jax.jit(transform(wave))(X, Y)
+    alone, vectorized = host_wave(rules=[rule]), host_wave(vectorized=True)
+    assert_same(transform(alone)(X, Y), expected)
+    assert_same(jax.jit(transform(alone))(X, Y), expected)
+    assert_same(placement.jit(transform(alone))(X, Y), expected)
+    assert_same(placement.jit(transform(vectorized), rehearse="tpu")(X, Y), expected)
+
+
+@three_ways
+@pytest.mark.parametrize("case", ["grad", "jacrev"])
+def test_reverse_mode_runs_the_vjp_once_and_nothing_else(way, case):
+    calls = collections.Counter()
+    settled(way(REVERSE[case](host_wave(calls))), X, Y)
+    assert calls == {"vjp": 1}
+
+
+@three_ways
+def test_forward_mode_runs_the_jvp_once_and_never_the_vjp(way):
+    calls = collections.Counter()
+    settled(way(pushed(host_wave(calls))), X, Y)
+    assert (calls["jvp"], calls["vjp"]) == (1, 0)
+
+
+@three_ways
+def test_zero_integer_and_static_tangents_are_none(way):
+    seen = []
+
+    def jvp(primals, tangents, *, scale):
+        seen.append(tangents)
+        return scale * primals[0], scale * tangents[0]
+
+    f = like_first(lambda x, *_, scale: scale * x, jvp=jvp)
+    g = way(pushed(lambda x, _: f(x, Y, {"n": x.argmax()}, "text", 2.0, scale=3)))
+    assert_same(settled(g, X, Y), (3 * X, 3 * Y))
+    assert_same(seen, [(Y, None, {"n": None}, None, None)])
+
+
+@every_way
+def test_pullbacks_take_and_give_pytrees_with_none_for_zero(way):
+    def body(p, unused, label):
+        return {"product": p["a"] * p["b"], "where": p["a"].argmax(), "ignored": p["a"]}
+
+    def vjp(p, unused, label):
+        def pullback(g):
+            assert g["where"] is None
+            return {"a": g["product"] * p["b"] + g["ignored"], "b": None}, None, None
+
+        return body(p, unused, label), pullback
+
+    f = on_host.python(body, returns=lambda p, *_: jax.eval_shape(body, p, 0, 0), vjp=vjp)
+    loss = jax.grad(lambda p, z: f(p, z, "label")["product"].sum(), (0, 1))
+    assert_same(way(loss)({"a": X, "b": Y}, X), ({"a": Y, "b": 0 * Y}, 0 * X))
+
+
+@three_ways
+def test_complex_cotangents_follow_jaxs_convention(way):
+    def vjp(z):
+        return abs(z) ** 2, lambda g: (2 * g * z.conj(),)
+
+    f = on_host.python(lambda z: abs(z) ** 2, returns=np.float32(0), vjp=vjp)
+    z = np.complex64(1 + 2j)
+    assert_same(way(jax.grad(f))(z), jax.grad(lambda z: jnp.abs(z) ** 2)(z))
+
+
+@every_way
+def test_rules_may_write_to_what_they_are_given(way):
+    def vjp(x, y):
+        y *= np.cos(x)
+        x[...] = np.sin(x)
+        return x, lambda g: (np.multiply(g, y, out=g), None)
+
+    f = like_first(np.sin, vjp=vjp)
+    jacobian = way(lambda x: (jax.jacrev(f)(x, jnp.ones(3)), x))(X)
+    assert_same(jacobian, (np.diag(np.cos(X)), X))
+
+
+@both_jits
+@pytest.mark.parametrize("batching", [scanned, jax.vmap])
+def test_evicted_pullbacks_are_rebuilt_from_the_primals(way, batching):
+    count, calls = pullbacks.CAPACITY + 20, collections.Counter()
+    many = jax.vmap if batching is jax.vmap else lambda f: scanned(f, count)
+    shape = (count,) if batching is jax.vmap else ()
+    x, y = np.random.default_rng(0).uniform(1, 2, (2, *shape)).astype(np.float32)
+    assert_same(way(gradient(many(host_wave(calls))))(x, y), gradient(many(wave))(x, y), 1e-4)
+    assert count < calls["vjp"] <= 2 * count
+
+
+def test_pullbacks_can_be_called_late_twice_and_in_any_order():
+    f = placement.jit(host_wave())
+    early, late = jax.vjp(f, X, Y)[1], jax.vjp(f, Y, X)[1]
+    first, second = jax.vjp(wave, X, Y)[1](X), jax.vjp(wave, Y, X)[1](X)
+    assert_same([early(X), late(X), early(X), early(X)], [first, second, first, first])
+
+
+def test_the_store_holds_a_bounded_number_of_pullbacks():
+    alive = weakref.WeakSet()
+
+    def vjp(x):
+        alive.add(pullback := lambda g: (g,))
+        return x, pullback
+
+    f = like_first(np.copy, vjp=vjp)
+    step = placement.jit(jax.grad(f))
+    for _ in range(10):
+        step(1.0)
+    assert len(alive) == 1
+    for _ in range(2 * pullbacks.CAPACITY):
+        jax.vjp(f, 1.0)
+    gc.collect()
+    assert len(alive) <= pullbacks.CAPACITY + 1
+
+
+@three_ways
+def test_custom_vjp_and_custom_jvp_work_round_a_body(way):
+    sin, cos = like_first(lambda x: np.sin(x)), like_first(np.cos)
+    backward, forward = jax.custom_vjp(sin), jax.custom_jvp(sin)
+    backward.defvjp(lambda x: (sin(x), x), lambda x, g: (g * cos(x),))
+    forward.defjvp(lambda xs, ts: (forward(xs[0]), ts[0] * jnp.cos(xs[0])))
+    assert_same(way(jax.vmap(jax.grad(backward)))(X), np.cos(X))
+    assert_same(way(jax.vmap(jax.hessian(forward)))(X), -np.sin(X))
+
+
+@three_ways
+@pytest.mark.parametrize(
+    ("transform", "rules", "text"),
+    [
+        (gradient, [], "reverse mode.*vjp="),
+        (gradient, ["jvp"], "reverse mode.*vjp="),
+        (pushed, [], "forward mode.*jvp="),
+        (pushed, ["vjp"], "forward mode.*jvp="),
+        (jax.hessian, ["jvp", "vjp"], "twice.*custom_linear_solve"),
+        (lambda f: gradient(lambda x, y: f(x, y=y)), ["vjp"], "keyword.*position"),
+    ],
+)
+def test_a_missing_rule_is_named(way, transform, rules, text):
+    with pytest.raises(PlacementError, match=f"`ripple`.*test_derivatives.py.*{text}"):
+        way(transform(host_wave(rules=rules, name="ripple")))(X, Y)
+
+
+@three_ways
+def test_a_body_that_no_derivative_reaches_needs_no_rule(way):
+    def loss(sort, argsort, x):
+        auxiliary = sort(x)
+        return (x[argsort(x)] * sort(Y) * sort(lax.stop_gradient(x))).sum(), auxiliary
+
+    marked = like_first(np.sort), on_host.python(np.argsort, returns="probe")
+    result = way(jax.grad(lambda x: loss(*marked, x), has_aux=True))(X)
+    assert_same(result, jax.grad(lambda x: loss(jnp.sort, jnp.argsort, x), has_aux=True)(X))
+
+
+@pytest.mark.parametrize(
+    ("rule", "text"),
+    [
+        ({"vjp": lambda x, y: x}, r"pair `\(output, pullback\)`"),
+        ({"vjp": lambda x, y: (x, y)}, "ndarray as its pullback"),
+        ({"vjp": lambda x, y: (x, lambda g: g)}, "a tuple of 2"),
+        ({"vjp": lambda x, y: (x, lambda g: (g, g[:1]))}, r"float32\[1\].*args\[1\].*float32\[3\]"),
+        ({"jvp": lambda xs, ts: ts[0]}, r"pair `\(output, tangent\)`"),
+        ({"jvp": lambda xs, ts: (xs[0], 1j * ts[0])}, "complex64.*tangent of result"),
+    ],
+)
+def test_a_rule_that_returns_the_wrong_thing_is_explained(rule, text):
+    transform = gradient if "vjp" in rule else pushed
+    with pytest.raises(PlacementError, match=text):
+        placement.jit(transform(like_first(np.add, **rule)))(X, Y)

@@ -1,0 +1,50 @@
+"""The ways to call a marked function, and small bodies that several files use."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import placement
+from placement import on_host
+
+JITS = {
+    "placement": placement.jit,
+    "jax": jax.jit,
+    "tpu": functools.partial(placement.jit, rehearse="tpu"),
+}
+WAYS = {"eager": lambda fun: fun, **JITS}
+
+
+def _over(*names):
+    return pytest.mark.parametrize("way", [WAYS[name] for name in names], ids=names)
+
+
+every_way = _over(*WAYS)
+# A rehearsal differs in threads and buffers, not in tracing.
+three_ways = _over("eager", "placement", "jax")
+both_jits = _over("placement", "jax")
+raising_ways = _over("eager", "placement", "tpu")
+
+
+def settled(fun, *args, **kwargs):
+    """The result of a call, once its effects have run too."""
+    result = jax.block_until_ready(fun(*args, **kwargs))
+    jax.effects_barrier()
+    return result
+
+
+def like_first(fun, **options):
+    """`fun` as a Python body whose result has the type of its first argument."""
+    return on_host.python(fun, returns=lambda x, *_, **__: x, **options)
+
+
+def logger(**options):
+    """A list, and an effect that appends its argument to it as plain Python values."""
+    seen = []
+
+    def log(x):
+        seen.append(np.asarray(x).tolist())
+
+    return seen, on_host.effect(log, **options)

@@ -1,0 +1,82 @@
+"""Ctrl-C ends a program that is stuck in a Python body."""
+
+import signal
+import sys
+
+import pytest
+
+from tests.support.processes import run_script
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
+
+PRELUDE = """
+import os, signal, threading, time
+import jax, jax.numpy as jnp
+import placement
+from placement import on_host
+
+# A shell starts background jobs with the signal ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+def spin():
+    while True:
+        pass
+
+def sleep():
+    time.sleep(1000)
+
+def stuck(wait):
+    def body(x):
+        if x > 0:
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            wait()
+        return x
+    return body
+
+# Where JAX can, an operand that is not ready puts the callback on one of XLA's threads.
+slow = jax.jit(lambda a: (a @ a @ a @ a)[0, 0])
+late = lambda value: slow(jnp.full((500, 500), value, jnp.float32))
+ready = jnp.float32
+"""
+
+
+def test_a_caught_interrupt_leaves_the_function_usable():
+    script = """
+ways = {
+    "eager": lambda f: f,
+    "jit": placement.jit,
+    "tpu": lambda f: placement.jit(f, rehearse="tpu"),
+}
+for name, way in ways.items():
+    for wait in (spin, sleep):
+        for operand in (ready, late):
+            for mark in (on_host.python, on_host.effect):
+                f = way(mark(stuck(wait), returns=lambda x: x))
+                f(operand(0))
+                try:
+                    f(operand(1))
+                except KeyboardInterrupt:
+                    print(f(operand(0)), flush=True)
+"""
+    assert run_script(PRELUDE + script, timeout=90).stdout.split() == ["0.0"] * 24
+
+
+@pytest.mark.parametrize(
+    ("jit", "wait", "warm_calls"),
+    [
+        ("placement.jit", "sleep", 1),
+        ("placement.jit", "sleep", 40),
+        ("jax.jit", "spin", 1),
+        ("jax.jit", "sleep", 1),
+    ],
+)
+def test_an_uncaught_interrupt_ends_the_process(jit, wait, warm_calls):
+    script = f"""
+f = {jit}(on_host.python(stuck({wait}), returns=lambda x: x))
+for _ in range({warm_calls}):
+    f(late(0)).block_until_ready()
+f(late(1)).block_until_ready()
+"""
+    done = run_script(PRELUDE + script, timeout=40, check=False)
+    assert done.returncode in (1, -signal.SIGINT), done.stderr
+    assert "KeyboardInterrupt" in done.stderr

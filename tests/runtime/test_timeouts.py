@@ -1,0 +1,97 @@
+"""Bodies that take too long: `timeout=`, and the warning without one."""
+
+import threading
+import time
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import placement
+from placement import HostTimeout, on_host
+from tests.python.ways import WAYS, like_first, logger, settled
+from tests.support.processes import run_script
+
+
+def stuck_if_negative(x):
+    if x < 0:
+        threading.Event().wait()
+    return x
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("effect", [False, True], ids=["python", "effect"])
+def test_a_timeout_shows_where_the_body_was_and_the_next_call_works(way, effect):
+    mark = on_host.effect if effect else on_host.python
+    f = WAYS[way](mark(stuck_if_negative, returns=lambda x: x, timeout=0.5, name="fetch"))
+    text = r"(?s)`fetch`.*timeout of 0.5 s.*in stuck_if_negative\n.*Event\(\).wait"
+    with pytest.raises(Exception if way == "jax" else HostTimeout, match=text):
+        settled(f, jnp.float32(-1))
+    assert settled(f, jnp.float32(2)) == 2
+
+
+@pytest.mark.isolated
+def test_a_timeout_bounds_the_derivative_rules():
+    f = like_first(abs, vjp=lambda x: (x, lambda g: (stuck_if_negative(-g),)), timeout=0.3)
+    with pytest.raises(HostTimeout, match="stuck_if_negative"):
+        placement.jit(jax.grad(f))(1.0)
+
+
+@pytest.mark.isolated
+def test_a_timed_out_python_loop_is_stopped():
+    stopped = threading.Event()
+
+    def spin(x):
+        try:
+            while True:
+                pass
+        finally:
+            stopped.set()
+
+    with pytest.raises(HostTimeout):
+        placement.jit(like_first(spin, timeout=0.2))(1.0)
+    assert stopped.wait(30)
+
+
+@pytest.mark.isolated
+def test_a_late_answer_reaches_neither_later_effects_nor_the_next_call():
+    release = threading.Lock()
+    release.acquire()
+    seen, log = logger()
+
+    def late(x):
+        release.acquire() if x < 0 else release.release()
+        time.sleep(0.01)
+        return x
+
+    f = placement.jit(lambda x: log(like_first(late, timeout=0.5)(x)))
+    with pytest.raises(HostTimeout):
+        f(-1)
+    f(2)
+    assert seen == [2]
+
+
+def test_a_long_segment_logs_one_warning_with_its_name_and_stack():
+    done = run_script("""
+        import time
+        import placement
+        from placement._runtime import watchdog
+
+        watchdog.WARN_AFTER = 0.3
+
+        def dawdle(seconds):
+            time.sleep(float(seconds))
+
+        def run(name, seconds, timeout=None, rehearse=None):
+            effect = placement.on_host.effect(dawdle, name=name, timeout=timeout)
+            placement.jit(effect, rehearse=rehearse)(seconds)
+
+        run("quick", 0.0)
+        run("bounded", 0.6, timeout=60)
+        run("slow", 1.2)
+        run("offloaded", 1.2, rehearse="tpu")
+    """)
+    counts = [done.stderr.count(f"`{name}`") for name in ("quick", "bounded", "slow", "offloaded")]
+    assert counts == [0, 0, 1, 1]
+    assert done.stderr.count("in dawdle") == done.stderr.count("timeout=` to") == 2
