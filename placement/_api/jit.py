@@ -159,7 +159,7 @@ def jit(
             A function with only traced bodies never blocks.
         **jax_jit_options: Passed to `jax.jit`.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, placement
         >>> f = placement.jit(jax.scipy.linalg.sqrtm, rehearse="tpu")
         >>> f(4 * jnp.eye(2)).real.tolist()

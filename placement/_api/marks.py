@@ -55,7 +55,7 @@ class OnHost:
             outputs: `"device"` or `"host"`, the memory that the results are left in, or a pytree
                 prefix of these.
 
-        Example:
+        Examples:
             >>> import jax.numpy as jnp
             >>> from placement import on_host
             >>> on_host(jnp.linalg.eigvals)(jnp.diag(jnp.array([2.0, 3.0]))).real.tolist()
@@ -119,7 +119,7 @@ class OnHost:
                 Both rules get the call's keyword arguments by keyword.
             timeout: Seconds after which the call fails with `HostTimeout`.
 
-        Example:
+        Examples:
             >>> import jax, jax.numpy as jnp, numpy as np
             >>> from placement import on_host
             >>> sort = on_host.python(np.sort, returns=lambda x: x)
@@ -175,7 +175,7 @@ class OnHost:
                 for elements that a branch or a loop has left. It then returns nothing.
             timeout: Seconds after which the call fails with `HostTimeout`.
 
-        Example:
+        Examples:
             >>> import jax.numpy as jnp, placement
             >>> log = placement.on_host.effect(lambda x: print("got", x))
             >>> placement.jit(log)(jnp.arange(3))
@@ -210,7 +210,7 @@ def on_device(fun: Any = LATER, *, name: str | None = None, outputs: Any = "devi
         outputs: `"device"` or `"host"`, the memory that the results are left in, or a pytree
             prefix of these.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, placement
         >>> halve = placement.on_device(lambda x: x / 2, outputs="host")
         >>> halve(placement.to_host(jnp.ones(2))).sharding.memory_kind

@@ -18,13 +18,15 @@ def _move(leaf: Any, space: Any) -> Any:
         or leaf.dtype == jax.dtypes.float0
     ):
         return leaf
-    current = jax.typeof(leaf).memory_space
     if isinstance(leaf, jax.core.Tracer):
+        current = jax.typeof(leaf).memory_space
         # Without `src`, JAX leaves the cotangent in the memory of the result.
         return leaf if current == space else jax.device_put(leaf, space, src=current)
-    if not isinstance(leaf, jax.Array):
-        leaf = jax.device_put(leaf)
-    return leaf if current == space else jax.device_put(leaf, space)
+    array = leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
+    kind = "pinned_host" if space == _Space.Host else "device"
+    if array.sharding.memory_kind == kind:
+        return array
+    return jax.device_put(array, array.sharding.with_memory_kind(kind))
 
 
 def typed_by_memory(arguments: Any) -> Any:
@@ -59,7 +61,7 @@ def to_host(tree: Tree) -> Tree:
     Works inside and outside jit. Other leaves are returned as they are. A marked function
     accepts the result; unmarked code needs `to_device` first.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, placement
         >>> placement.to_host(jnp.ones(3)).sharding.memory_kind
         'pinned_host'
@@ -72,7 +74,7 @@ def to_device(tree: Tree) -> Tree:
 
     Works inside and outside jit. Other leaves are returned as they are.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, placement
         >>> placement.to_device(placement.to_host(jnp.ones(3))).sharding.memory_kind
         'device'

@@ -31,7 +31,7 @@ def plan(fun: Callable[..., Any], *, target: Name | None = None) -> Callable[...
         target: `"cpu"`, `"gpu"` or `"tpu"`. By default, the one that `fun` rehearses, or else the
             platform of the arguments.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, placement
         >>> a = jax.ShapeDtypeStruct((8, 8), jnp.float32)
         >>> plan = placement.plan(jnp.linalg.eigvals, target="tpu")(a)

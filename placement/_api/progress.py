@@ -30,7 +30,7 @@ def progress(fun: Any = LATER, **tqdm_options: Any) -> Any:
         fun: Any function that JAX can trace.
         **tqdm_options: Passed to `tqdm.auto.tqdm`.
 
-    Example:
+    Examples:
         >>> import io, jax, placement
         >>> count = lambda: jax.lax.fori_loop(0, 1000, lambda i, x: x + 1, 0)
         >>> int(placement.progress(count, file=(screen := io.StringIO()))())

@@ -58,6 +58,8 @@ def drop_failed_tokens() -> Exception | None:
                 token.block_until_ready()
             except Exception as error:
                 found = error
+                if key is ORDERED:
+                    _this_thread.checked = token  # Or hashing the key would check it again.
                 del table[key]  # pyright: ignore[reportArgumentType]
     return found
 
@@ -129,6 +131,7 @@ def is_refusal(error: BaseException) -> bool:
         "IO effect not supported in vmap-of-cond",
         "IO effects not supported in while_loop",
         "Effects not supported in partial-eval of `checkpoint`",
+        "Effects not supported in AD of `checkpoint`",
     )
     return any(text in str(error) for text in texts)
 

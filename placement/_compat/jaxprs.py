@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from jax._src import (
     linear_util,
     sharding_impls,
     source_info_util,
+    util,
 )
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import lax
@@ -31,8 +32,16 @@ Aval = Any
 Equation = core.JaxprEqn
 SourceInfo = source_info_util.SourceInfo
 
+T = TypeVar("T")
+
 WIDE_DTYPES = ("float64", "int64", "uint64", "complex128")
 _CLOSED: Any = getattr(core, "ClosedJaxpr", core.Jaxpr)
+
+
+def weakly_cached(cls: type[T]) -> type[T]:
+    """Keep JAX's caches from holding equation parameters of this class, and their closures."""
+    util.weakref_cache_key_types.add(cls)
+    return cls
 
 
 def is_jaxpr(value: object) -> bool:
@@ -69,7 +78,9 @@ def build(
     """A closed jaxpr, or an open one if `like` is open."""
     constvars = list(consts or ())
     found = pe.make_jaxpr_effects(constvars, invars, outvars, eqns)
-    jaxpr = core.Jaxpr(constvars, invars, outvars, eqns, found, _SEGMENT)
+    jaxpr = core.Jaxpr(
+        constvars, invars, outvars, eqns, found, _SEGMENT, getattr(like, "is_high", False)
+    )
     if like is not None and not isinstance(like, _CLOSED):
         return jaxpr
     return _CLOSED(jaxpr, list((consts or {}).values()))

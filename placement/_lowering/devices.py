@@ -11,23 +11,32 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from placement._compat import effects, lowering, meshes
-from placement._compat.jaxprs import Aval
+from placement._compat.jaxprs import Aval, weakly_cached
+
+
+@weakly_cached
+@dataclass(frozen=True, eq=False)
+class _HostCall:
+    fun: Callable[..., tuple[Any, ...]]
+    results: Sequence[Aval]
+    ordered: bool
+
 
 _call_p = Primitive("placement_call")
 _call_p.multiple_results = True
 _call_p.def_effectful_abstract_eval(
-    lambda *_, fun, results, ordered: (results, {effects.ORDERED} if ordered else effects.INEXACT)
+    lambda *_, host: (host.results, {effects.ORDERED} if host.ordered else effects.INEXACT)
 )
 mlir.register_lowering(
     _call_p,
-    lambda ctx, *args, fun, results, ordered: lowering.emit_callback(ctx, fun, args, ordered),
+    lambda ctx, *args, host: lowering.emit_callback(ctx, host.fun, args, host.ordered),
     cacheable=False,
 )
 
 
 def call(fun: Any, args: Sequence[Any], results: Sequence[Aval], ordered: bool) -> Sequence[Any]:
     """Call `fun` on the host from each device that gets here."""
-    return _call_p.bind(*args, fun=fun, results=tuple(results), ordered=ordered)
+    return _call_p.bind(*args, host=_HostCall(fun, tuple(results), ordered))
 
 
 @dataclass(frozen=True)

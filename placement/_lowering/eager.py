@@ -38,7 +38,9 @@ def _with_numbers_as_arguments(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
         return var
 
     eqns = [eqn.replace(invars=list(map(lift, eqn.invars))) for eqn in jaxpr.eqns]
-    return compat.build([*lifted, *jaxpr.invars], jaxpr.outvars, eqns), list(lifted.values())
+    return compat.build([*lifted, *jaxpr.invars], jaxpr.outvars, eqns, like=jaxpr), list(
+        lifted.values()
+    )
 
 
 def _jit(primitive: Any, jaxpr: Jaxpr, params: dict[str, Any], name: str) -> tuple[Any, bool]:

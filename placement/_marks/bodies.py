@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from placement import _source
+from placement._compat.jaxprs import weakly_cached
 from placement._errors import PlacementError
 from placement._marks.leaves import Skeleton
 
@@ -48,6 +49,7 @@ class Axis:
     mapped: tuple[bool, ...]
 
 
+@weakly_cached
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Call:
     """One call of a body or of a derivative rule. Types are those of one element of the batch.

@@ -37,9 +37,7 @@ def traced_step(
             compiled = _compiled.get((key, settings))
             if compiled is None:
                 types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*consts, *avals)]
-                jitted = jax.jit(
-                    fun, in_shardings=sharding, out_shardings=sharding, keep_unused=True
-                )
+                jitted = jax.jit(fun, in_shardings=sharding, out_shardings=sharding)
                 compiled = _compiled[key, settings] = jitted.lower(*types).compile()
             return compiled, [jax.device_put(np.array(const), sharding) for const in consts]
 

@@ -84,7 +84,7 @@ def profile() -> Iterator[Profile]:
     Entering and leaving the block wait for queued programs, so it sees exactly its own calls.
     `compute_on` segments run inside XLA and do not appear; JAX's profiler shows them by name.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, placement
         >>> f = placement.jit(placement.on_host(jnp.sin, via="callback"))
         >>> with placement.profile() as seen:

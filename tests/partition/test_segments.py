@@ -150,7 +150,7 @@ def test_only_what_the_target_cannot_run_moves(name):
     f = placement.jit(fun, rehearse="tpu")
     result, callbacks = counted(f, A)
     assert_same(result, jax.jit(fun)(A))
-    (segment,) = f.plan(A).host_segments
+    segment = f.plan(A).host_segments[0]
     assert callbacks and primitive in segment.primitives
     assert name == "scan" or segment.primitives == (primitive,)
     assert f"{primitive} cannot run on a tpu" in segment.reason

@@ -122,8 +122,12 @@ def test_advice_for_a_heavy_backward_pass():
         return (g @ g,)
 
     cheap.defvjp(lambda a: (a * 2, None), backward)
-    advice = only_advice(jax.grad(lambda a: jnp.sum(on_host(cheap)(a) ** 2)), shape(1000, 1000))
-    assert advice.startswith(here(backward, 1))
+
+    def loss(a):
+        return jnp.sum(on_host(cheap)(a) ** 2)
+
+    advice = only_advice(jax.grad(loss), shape(1000, 1000))
+    assert advice.startswith(here(loss, 1))
     assert "backward pass of `cheap`" in advice and "2 GFLOP" in advice
 
 

@@ -1,0 +1,203 @@
+"""What is timed. Each case builds two functions that do the same work: a peer's, and ours."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import jax_tqdm
+import numpy as np
+from jax import lax
+from jax.experimental import io_callback
+
+import placement
+from placement import on_device, on_host
+
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Case:
+    """`goal` is the least speed-up over the peer. Below 1, it bounds a slow-down."""
+
+    name: str
+    peer: str
+    goal: float
+    build: Callable
+    rounds: int = 15
+    compare: bool = True
+
+
+def numpy_body(x):
+    return x + np.float32(1)
+
+
+def traced_body(x):
+    return x + 1
+
+
+def in_scan(step, steps):
+    """`step` between device work. `on_device` keeps the loop from moving to the host whole."""
+    return lambda pin: (
+        lambda x: lax.scan(lambda c, _: (pin(lambda y: y * 0.5)(step(c)), None), x, length=steps)[0]
+    )
+
+
+def pair(theirs, ours, steps, x):
+    peer = jax.jit(in_scan(theirs, steps)(lambda f: f))
+    placed = placement.jit(in_scan(ours, steps)(on_device))
+    assert placed.plan(x).crossings == steps
+    return lambda: peer(x), lambda: placed(x)
+
+
+def numpy_crossing(size, steps):
+    ours = on_host.python(numpy_body, returns=lambda x: x)
+    # Like ours, the peer's body gets a NumPy array.
+    body = lambda x: numpy_body(np.asarray(x))  # noqa: E731
+    return lambda: pair(lambda x: jax.pure_callback(body, x, x), ours, steps, jnp.ones(size // 4))
+
+
+def traced_crossing(size, steps):
+    ours, body = on_host(traced_body, via="callback"), jax.jit(traced_body)
+    return lambda: pair(lambda x: jax.pure_callback(body, x, x), ours, steps, jnp.ones(size // 4))
+
+
+def eight_regions():
+    bodies = [lambda x, i=i: x + i for i in range(1, 9)]
+    jitted = list(map(jax.jit, bodies))
+
+    def theirs(xs):
+        return jnp.stack([jax.pure_callback(f, x, x) for f, x in zip(jitted, xs)])
+
+    def ours(xs):
+        return jnp.stack([on_host(f, via="callback")(x) for f, x in zip(bodies, xs)])
+
+    return pair(theirs, ours, 500, jnp.ones((8, 4)))
+
+
+def host_loop():
+    x, body = jnp.ones(4), jax.jit(traced_body)
+    peer = jax.jit(in_scan(lambda x: jax.pure_callback(body, x, x), 1000)(lambda f: f))
+    placed = placement.jit(in_scan(on_host(traced_body, via="callback"), 1000)(lambda f: f))
+    assert placed.plan(x).crossings == 1
+    return lambda: peer(x), lambda: placed(x)
+
+
+def batch():
+    xs = jnp.ones((1000, 4))
+
+    def theirs(x):
+        return jax.pure_callback(
+            lambda x: numpy_body(np.asarray(x)), x, x, vmap_method="sequential"
+        )
+
+    peer = jax.jit(jax.vmap(theirs))
+    placed = placement.jit(jax.vmap(on_host.python(numpy_body, returns=lambda x: x)))
+    return lambda: peer(xs), lambda: placed(xs)
+
+
+def effect():
+    def ignore(x):
+        pass
+
+    def theirs(x):
+        io_callback(ignore, None, x, ordered=True)
+        return x
+
+    log = on_host.effect(ignore)
+    return pair(theirs, lambda x: log(x) or x, 2000, jnp.ones(4))
+
+
+def progress(with_tqdm):
+    steps = jnp.arange(1_000_000)
+
+    def step(x, _):
+        return jnp.sin(x) + 0.5, None
+
+    def loop(step):
+        return lambda steps: lax.scan(step, 0.0, steps)[0]
+
+    def build():
+        barred = jax_tqdm.scan_tqdm(len(steps), tqdm_type="std", file=io.StringIO())(step)
+        peer = jax.jit(loop(barred if with_tqdm else step))
+        placed = placement.jit(placement.progress(loop(step), file=io.StringIO()))
+        return lambda: peer(steps), lambda: placed(steps)
+
+    return build
+
+
+def cached_call():
+    x = jnp.ones(4)
+
+    def repeated(f):
+        def run():
+            for _ in range(500):
+                y = f(x)
+            return y
+
+        return run
+
+    return repeated(jax.jit(traced_body)), repeated(placement.jit(on_host(traced_body)))
+
+
+def eig_loop():
+    a = jax.random.normal(jax.random.key(0), (500, 500), jnp.complex64)
+    peer = jax.jit(jnp.linalg.eig)
+    placed = placement.jit(on_host(jnp.linalg.eig), rehearse="tpu")
+    return lambda: peer(a), lambda: placed(a)
+
+
+def chain(equations, mark):
+    """A fresh function with a region of five equations, and a matrix product, in each hundred."""
+
+    def region(x):
+        return lax.neg(lax.tanh(lax.cos(lax.abs(lax.sin(x)))))
+
+    def f(x):
+        for _ in range(equations // 100):
+            x = lax.dot(mark(region)(x), x)
+            for _ in range(47):
+                x = lax.add(lax.sin(x), x)
+        return x
+
+    return f
+
+
+def trace_and_lower():
+    x = jax.ShapeDtypeStruct((4, 4), jnp.float32)
+
+    def lower(jit, mark):
+        return lambda: jit(chain(5000, mark)).trace(x).lower(lowering_platforms=("tpu",))
+
+    return lower(jax.jit, lambda f: f), lower(placement.jit, on_host)
+
+
+def planning():
+    x = jax.ShapeDtypeStruct((4, 4), jnp.float32)
+
+    def plan(equations):
+        return lambda: placement.plan(chain(equations, on_host), target="tpu")(x)
+
+    return plan(5000), plan(50_000)
+
+
+JITTED = "`pure_callback` round a jitted body"
+CASES = [
+    Case("NumPy body, 16 B", "`pure_callback`", 6, numpy_crossing(16, 2000)),
+    Case("NumPy body, 1 MiB", "`pure_callback`", 1.3, numpy_crossing(MIB, 100)),
+    Case("NumPy body, 64 MiB", "`pure_callback`", 1.5, numpy_crossing(64 * MIB, 3)),
+    Case("traced body, 16 B", JITTED, 3.5, traced_crossing(16, 2000)),
+    Case("traced body, 1 MiB", JITTED, 1.2, traced_crossing(MIB, 100)),
+    Case("traced body, 64 MiB", JITTED, 1, traced_crossing(64 * MIB, 3)),
+    Case("8 small traced regions per step", "8 `pure_callback`s", 15, eight_regions),
+    Case("1,000-step loop of host work", "one `pure_callback` per step", 100, host_loop),
+    Case("`vmap` over 1,000 small inputs", "sequential `pure_callback`", 15, batch),
+    Case("effect in a scan", "ordered `io_callback`", 4, effect),
+    Case("bar on 1,000,000 steps", "jax-tqdm", 5, progress(with_tqdm=True)),
+    Case("bar on 1,000,000 steps", "the bare loop", 1 / 1.15, progress(with_tqdm=False)),
+    Case("cached call, no callback", "`jax.jit`", 1 / 1.1, cached_call, rounds=101),
+    Case("`eig` of 500x500 complex, 100 times", "`jax.jit`", 1 / 1.05, eig_loop, rounds=100),
+    Case("trace and lower 5,000 equations", "unmarked", 1 / 1.5, trace_and_lower, 7, False),
+    Case("plan 50,000 equations", "planning 5,000", 1 / 13, planning, 5, False),
+]
