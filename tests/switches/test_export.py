@@ -1,0 +1,94 @@
+"""`jax.export` takes `compute_on` segments, and refuses callbacks with a reason."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import export
+
+import placement
+from placement import PlacementError, on_host
+from tests.support import assert_same
+from tests.support.processes import run_script
+
+X = np.float32([3, 1, 2])
+JITS = {"placement.jit": placement.jit, "jax.jit": jax.jit}
+each_jit = pytest.mark.parametrize("jit", JITS.values(), ids=JITS)
+PLATFORMS = [("cpu",), ("tpu",), ("cuda",), ("cpu", "cuda", "tpu")]
+each_platform = pytest.mark.parametrize("platforms", PLATFORMS, ids="+".join)
+
+
+def program(mark):
+    return lambda x: mark(lambda x: jnp.sin(x) * x.shape[0])(x + 1) * 2
+
+
+unmarked = program(lambda fun: fun)
+
+
+@each_jit
+@each_platform
+def test_a_compute_on_segment_is_exported_as_host_code(jit, platforms):
+    exported = export.export(jit(program(on_host)), platforms=platforms)(X)
+    assert exported.platforms == platforms
+    if platforms != ("cpu",):
+        assert '_xla_compute_type = "host"' in exported.mlir_module()
+    if "cpu" in platforms:
+        assert_same(exported.call(X), unmarked(X))
+
+
+@each_jit
+@pytest.mark.parametrize("platforms", [PLATFORMS[0], PLATFORMS[-1]], ids="+".join)
+def test_a_symbolic_shape_reaches_the_body(jit, platforms):
+    shape = jax.ShapeDtypeStruct(export.symbolic_shape("n"), jnp.float32)
+    exported = export.export(jit(program(on_host)), platforms=platforms)(shape)
+    for x in (X, np.tile(X, 3)):
+        assert_same(exported.call(x), unmarked(x))
+
+
+@each_jit
+def test_an_exported_function_has_its_derivative(jit):
+    exported = export.export(jit(program(on_host)))(X)
+    assert_same(jax.vjp(exported.call, X)[1](X), jax.vjp(unmarked, X)[1](X))
+
+
+def test_a_serialized_function_runs_in_a_process_without_placement(tmp_path):
+    pytest.importorskip("flatbuffers")
+    path = tmp_path / "program"
+    path.write_bytes(export.export(placement.jit(program(on_host)))(X).serialize())
+    script = """
+        import pathlib, sys, jax, numpy as np
+        sys.modules["placement"] = None
+        exported = jax.export.deserialize(bytearray(pathlib.Path(sys.argv[1]).read_bytes()))
+        print(*exported.call(np.float32([3, 1, 2])).tolist())
+    """
+    assert_same(np.float32(run_script(script, path).stdout.split()), unmarked(X))
+
+
+def negate(x):
+    return -x
+
+
+CALLBACKS = {
+    "traced": on_host(negate, via="callback"),
+    "python": on_host.python(negate, returns=lambda x: x),
+    "effect": on_host.effect(negate, returns=lambda x: x),
+}
+
+
+@each_jit
+@each_platform
+@pytest.mark.parametrize("fun", CALLBACKS.values(), ids=CALLBACKS)
+@pytest.mark.parametrize("shape", ["3", "n"])
+def test_a_callback_is_refused_by_name_with_a_reason(jit, platforms, fun, shape):
+    x = jax.ShapeDtypeStruct(export.symbolic_shape(shape), jnp.float32)
+    with pytest.raises(
+        PlacementError, match=r"`negate`.*cannot be exported.*lives in this process"
+    ):
+        export.export(jit(fun), platforms=platforms)(x)
+
+
+def test_a_refusal_names_the_operation_that_needs_the_callback():
+    spectrum = placement.jit(on_host(lambda x: jnp.linalg.eigvals(jnp.diag(x)).real, name="f"))
+    assert export.export(spectrum, platforms=["cpu"])(X).call(X).tolist() == X.tolist()
+    with pytest.raises(PlacementError, match=r"eig .*tpu.*cannot be exported"):
+        export.export(spectrum, platforms=["cpu", "tpu"])(X)
