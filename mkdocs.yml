@@ -3,7 +3,7 @@ site_description: "Say where each part of a JAX program runs: on the host or on 
 use_directory_urls: false
 
 theme:
-  name: readthedocs
+  name: mkdocs
   # The theme would load its highlighter from the network.
   highlightjs: false
 

@@ -58,7 +58,8 @@ def anchors_of(page):
 def docstring_examples():
     names = [module.name for module in pkgutil.walk_packages(placement.__path__, "placement.")]
     modules = [importlib.import_module(name) for name in names if not name.endswith("__main__")]
-    return [test for m in modules for test in doctest.DocTestFinder().find(m) if test.examples]
+    finder = doctest.DocTestFinder()
+    return [test for m in modules for test in finder.find(m, globs={}) if test.examples]
 
 
 @pytest.mark.parametrize("page", [*filter(examples_of, PAGES)], ids=lambda page: page.name)
@@ -76,7 +77,8 @@ def test_code_prints_what_the_page_shows(page):
 @pytest.mark.parametrize("example", docstring_examples(), ids=lambda example: example.name)
 def test_docstring_example_prints_what_it_shows(example):
     report = []
-    assert not doctest.DocTestRunner(verbose=False).run(example, out=report.append).failed, report
+    failed, _ = doctest.DocTestRunner(verbose=False).run(example, out=report.append)
+    assert not failed, "".join(report)
 
 
 def test_relative_links_lead_to_files_and_headings():
@@ -103,5 +105,5 @@ def test_the_site_lists_every_page():
 
 def test_the_reference_covers_every_public_name():
     reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    headings = re.findall(r"^(?:#+ `|::: placement\.)(\w+)`?$", reference, re.MULTILINE)
+    headings = re.findall(r"^(?:## |::: placement\.)(\w+)$", reference, re.MULTILINE)
     assert set(placement.__all__) <= set(headings)
