@@ -106,7 +106,7 @@ def _host_memory() -> Finding:
 def _exception() -> Finding:
     refusal = LookupError("raised on purpose")
 
-    def picky(x: np.ndarray) -> np.ndarray:
+    def picky(x: Any) -> Any:
         if x < 0:
             raise refusal
         return x

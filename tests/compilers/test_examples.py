@@ -1,0 +1,29 @@
+"""The programs of every example compile to what their plans promise."""
+
+import runpy
+
+import jax
+import pytest
+
+from tests.compilers.compiling import compile_as_planned
+from tests.support.processes import ROOT
+
+pytestmark = pytest.mark.compiler
+
+EXAMPLES = {
+    path.stem: path
+    for path in sorted((ROOT / "examples").glob("*.py"))
+    if "def programs(" in path.read_text()
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example_compiles_as_planned(name, target):
+    x64 = jax.config.read("jax_enable_x64")
+    try:
+        programs = runpy.run_path(str(EXAMPLES[name]))["programs"]()
+        assert programs
+        for fun, args in programs:
+            compile_as_planned(fun, args, target)
+    finally:
+        jax.config.update("jax_enable_x64", x64)
