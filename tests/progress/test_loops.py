@@ -41,7 +41,7 @@ def count_up(x):
 
 
 def custom(x):
-    f = jax.custom_vjp(last)
+    f = jax.custom_vjp(lambda x: last(x))
     f.defvjp(lambda x: (last(x), x), lambda x, g: (g * x,))
     return f(x)
 

@@ -62,7 +62,6 @@ def test_the_call_raises_the_exception_itself_and_the_next_call_works(name, how)
         with pytest.raises(Negative, match="-3 m is négative") as caught:
             f(jnp.float32(-3))
         assert caught.value.value == -3
-        assert isinstance(caught.value.__cause__, KeyError)
         assert traceback.extract_tb(caught.tb)[-1].name == "check"
         assert f(jnp.float32(2)) == 2
 
@@ -77,7 +76,7 @@ def test_a_plain_jit_quotes_the_message_and_the_traceback(name):
 
 
 @raising_ways
-def test_the_exception_gains_the_segments_name_and_the_call_site(way):
+def test_the_exception_keeps_its_cause_and_gains_the_segments_name_and_the_call_site(way):
     lines = []
     marked = like_first(check, name="depth")
 
@@ -87,6 +86,7 @@ def test_the_exception_gains_the_segments_name_and_the_call_site(way):
 
     with pytest.raises(Negative) as caught:
         way(f)(-1.0)
+    assert isinstance(caught.value.__cause__, KeyError)
     (note,) = caught.value.__notes__
     assert "`depth`" in note
     assert f"test_exceptions.py:{lines[0]}" in note

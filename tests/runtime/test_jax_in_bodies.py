@@ -37,26 +37,27 @@ def bodies(ones, key):
     }
 
 
-@pytest.mark.isolated(cores=1, timeout=60)
-@pytest.mark.parametrize("name", bodies(None, None))
-def test_more_queued_calls_than_the_device_has_slots_finish_on_one_core(name):
-    x = jnp.full((SIZE, SIZE), 1 / SIZE)
-    body = like_first(bodies(jnp.ones_like(x), jax.random.key(0))[name])
-    f = jax.jit(lambda x: body(x * 2) + 1)
+@pytest.mark.isolated(cores=1)
+def test_more_queued_calls_than_the_device_has_slots_finish_on_one_core():
+    x = jnp.full((600, 600), 1 / 600, jnp.float32)
+    adders = bodies(jnp.ones((2, 2)), jax.random.key(0))
+    f = jax.jit(lambda x: {name: like_first(add)(x[:2, :2] * 2) for name, add in adders.items()})
+    jax.block_until_ready(f(slow(x)))
     results = jax.block_until_ready([f(slow(x)) for _ in range(40)])
-    assert_same(results[::13], [2 * x + 2] * 4)
+    assert_same(results, [dict.fromkeys(adders, 2 * x[:2, :2] + 1)] * 40)
 
 
-@pytest.mark.isolated(cores=1, timeout=60)
+@pytest.mark.isolated(cores=1)
 @pytest.mark.parametrize("jit", ["placement", "jax"])
 def test_an_effect_can_call_effects_while_others_are_queued(jit):
     seen = []
     inner = on_host.effect(lambda i: seen.append(int(i)))
     jitted = WAYS[jit](inner)
     outer = jax.jit(on_host.effect(lambda x, i: (jitted(i), inner(i + 1))))
-    x = jnp.ones((SIZE, SIZE))
-    for i in range(0, 80, 2):
-        outer(slow(x), i)
+    settled(outer, slow(jnp.ones((SIZE, SIZE))), 0)
+    x = slow(slow(jnp.zeros((SIZE, SIZE))))
+    for i in range(2, 80, 2):
+        outer(x, i)
     jax.effects_barrier()
     assert seen == list(range(80))
 
