@@ -18,6 +18,7 @@ from placement._marks.bodies import Body, Type
 from placement._runtime import bodies
 
 Declaration = tuple[Any, Sequence[Type]]
+_PROBED = "its probed result"
 
 
 class Returns:
@@ -26,7 +27,11 @@ class Returns:
     def __init__(self, subject: Subject, body: Body, returns: Any) -> None:
         self._subject, self._body, self._returns = subject, body, returns
         self._probed = functools.lru_cache(maxsize=256)(self._probe)
-        self._is_function = callable(returns) and jax.tree_util.all_leaves([returns])
+        self._is_function = (
+            callable(returns)
+            and not isinstance(returns, type)
+            and jax.tree_util.all_leaves([returns])
+        )
         if isinstance(returns, str) and returns != "probe":
             raise OptionValueError(
                 subject.problem(
@@ -41,7 +46,7 @@ class Returns:
         if self._returns is None:
             return None, ()
         if isinstance(self._returns, str):
-            return self._probed(arguments, in_types, runtime.x64_enabled())
+            return self._probed(arguments, in_types, runtime.Settings.current())
         if not self._is_function:
             return self._types(self._returns, "`returns`")
         args, kwargs = arguments.fill(in_types)
@@ -52,7 +57,7 @@ class Returns:
         types = []
         for path, leaf in found:
             # In `returns=(3, 4)` the integers were meant as a shape, not as two scalars.
-            numbers = (float, complex) if declared is self._returns else (int, float, complex)
+            numbers = (int, float, complex) if origin == _PROBED else (bool, float, complex)
             typed = np.asarray(leaf) if isinstance(leaf, numbers) else leaf
             if not (isinstance(typed, Type) or leaves.is_array(typed)):
                 raise OptionTypeError(
@@ -73,14 +78,14 @@ class Returns:
         return tree, types
 
     def _probe(
-        self, arguments: leaves.Skeleton, in_types: tuple[Type, ...], x64: bool
+        self, arguments: leaves.Skeleton, in_types: tuple[Type, ...], settings: runtime.Settings
     ) -> Declaration:
         def run() -> Any:
             args, kwargs = arguments.fill([_stand_in(declared) for declared in in_types])
             return self._body.fun(*args, **kwargs)
 
         try:
-            result = bodies.guarded(run, self._body, x64, "caller")()
+            result = bodies.guarded(run, self._body, settings, "caller")()
         except Exception as error:
             raise PlacementError(
                 self._subject.problem(
@@ -88,7 +93,7 @@ class Returns:
                     "the result's shapes with `returns=` instead."
                 )
             ) from error
-        return self._types(result, "its probed result")
+        return self._types(result, _PROBED)
 
 
 def _stand_in(declared: Type) -> Any:

@@ -38,6 +38,17 @@ def call_primitive(name: str, transposed: dict[str, Any] | None = None) -> Any:
     return primitive
 
 
+def tell_jvp_of_reverse_mode(primitive: Any) -> None:
+    """Have `grad` and `vjp` pass `reverse=True` to the JVP rule that they linearize by."""
+
+    def linearize(is_vjp: bool, nonzero: Any, *primals: Any, **params: Any) -> Any:
+        return ad.fallback_linearize_rule(
+            primitive, is_vjp, nonzero, *primals, reverse=is_vjp, **params
+        )
+
+    ad.primitive_linearizations[primitive] = linearize
+
+
 def explain_failures(primitive: Any, explain: Callable[[], Any]) -> None:
     """Run the rules that JAX may refuse for an effect inside the context manager `explain()`."""
     tables = (batching.fancy_primitive_batchers, ad.primitive_linearizations)

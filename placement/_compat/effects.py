@@ -4,9 +4,11 @@ import contextlib
 import logging
 import sys
 import threading
+from types import FrameType
 from typing import Any
 
 from jax._src import callback, dispatch, effects
+from jax._src.interpreters import partial_eval as pe
 
 _logger = logging.getLogger("placement")
 _failures = 0
@@ -111,6 +113,15 @@ def wait_for_all_threads() -> None:
                 token.block_until_ready()
 
 
+def _frames_since_hoisting() -> list[FrameType] | None:
+    frames, frame = [], sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_code.co_name in ("_scan_known_hoisting", "_scan_partial_eval_custom"):
+            return frames
+        frames.append(frame)
+    return None
+
+
 def scan_is_hoisting() -> bool:
     """Whether `grad` of a scan is looking for loop-invariant work, to run it once.
 
@@ -118,11 +129,23 @@ def scan_is_hoisting() -> bool:
     an effect in all partial evaluation would break `custom_jvp` and `linearize` of `while_loop`,
     and nothing but the stack tells this use from those.
     """
-    frame = sys._getframe()
-    while frame := frame.f_back:
-        if frame.f_code.co_name in ("_scan_known_hoisting", "_scan_partial_eval_custom"):
-            return True
-    return False
+    return _frames_since_hoisting() is not None
+
+
+def hoisted_whole() -> str | None:
+    """The enclosing construct that a scan hoists without asking what is in it, if there is one."""
+    constructs = {
+        "_while_partial_eval": "while_loop",
+        "process_custom_jvp_call": "custom_jvp",
+        "process_custom_vjp_call": "custom_vjp",
+    }
+    for frame in _frames_since_hoisting() or ():
+        names = frame.f_locals if frame.f_code.co_name in constructs else {}
+        if isinstance(names.get("self", names.get("trace")), pe.JaxprTrace) and all(
+            tracer.is_known() for tracer in names["tracers"]
+        ):
+            return constructs[frame.f_code.co_name]
+    return None
 
 
 def is_refusal(error: BaseException) -> bool:

@@ -1,6 +1,7 @@
 """Lowering rules' access to platforms, devices and callbacks."""
 
 import contextlib
+import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -82,6 +83,36 @@ def lower_jaxpr(ctx: Context, jaxpr: Jaxpr, args: Sequence[Any]) -> Sequence[Any
     )
     ctx.tokens_out = tokens
     return outs
+
+
+def per_platform(rule: Callable[..., Any], ctx: Context, found: Any, args: Sequence[Any]) -> Any:
+    """Apply `rule(ctx, *args)` once for each platform of an export. `found` are its effects."""
+    platforms = ctx.platforms or ctx.module_context.platforms
+    if len(platforms) == 1:
+        return rule(ctx, *args)
+    rules: Any = {platform: functools.partial(rule) for platform in platforms}
+    inner = ctx.replace(avals_out=list(ctx.avals_out))
+    outs = mlir.lower_per_platform(inner, "placement", rules, None, found, *args)
+    ctx.tokens_out = inner.tokens_out
+    return outs
+
+
+def lower_on_host(ctx: Context, *args: Any, body: Jaxpr) -> Sequence[Any]:
+    """The call that `compute_on` emits, without the memory annotations round its results."""
+    outs, _ = mlir.call_lowering(
+        "compute_on",
+        body,
+        None,
+        ctx.module_context,
+        ctx.avals_in,
+        ctx.avals_out,
+        mlir.TokenSet(),
+        *args,
+        dim_var_values=ctx.dim_var_values,
+        const_lowering=ctx.const_lowering,
+        attributes={"_xla_compute_type": mlir.ir.StringAttr.get("host")},
+    )
+    return [mlir.lower_with_sharding_in_types(ctx, x, aval) for x, aval in zip(outs, ctx.avals_out)]
 
 
 def module_jaxpr(ctx: Context) -> Jaxpr | None:

@@ -43,15 +43,19 @@ def wait_for_device(device: Any) -> None:
         with jax.transfer_guard("allow"), contextlib.suppress(jax.errors.JaxRuntimeError):
             _marker(device)(np.float32(0)).block_until_ready()
 
-    confined(run, device, False, moving=False)()
+    confined(run, device, Settings.current(), moving=False)()
 
 
 def default_device() -> Any:
     return config.default_device.value
 
 
-def x64_enabled() -> bool:
-    return config.enable_x64.value
+def check_results(name: str, arrays: Sequence[Any]) -> None:
+    """Apply `debug_nans` and `debug_infs` to what was computed outside JAX."""
+    checks = (config.debug_nans, np.isnan, "nan"), (config.debug_infs, np.isinf, "inf")
+    for setting, test, what in checks:
+        if setting.value and any(test(array).any() for array in arrays):
+            raise FloatingPointError(f"invalid value ({what}) encountered in {name}")
 
 
 def jit_disabled() -> bool:
@@ -73,7 +77,7 @@ def underlying(value: Any) -> Any:
     return value
 
 
-_COMPILE_SETTINGS = (
+_SETTINGS = (
     config.enable_x64,
     config.default_matmul_precision,
     config.threefry_partitionable,
@@ -82,14 +86,14 @@ _COMPILE_SETTINGS = (
 
 
 @dataclass(frozen=True)
-class CompileSettings:
-    """The thread-local settings that change what lowering emits."""
+class Settings:
+    """The thread-local settings that change what JAX computes."""
 
     values: tuple[Any, ...]
 
     @classmethod
-    def current(cls) -> "CompileSettings":
-        return cls(tuple(setting.value for setting in _COMPILE_SETTINGS))
+    def current(cls) -> "Settings":
+        return cls(tuple(setting.value for setting in _SETTINGS))
 
     @property
     def x64(self) -> bool:
@@ -97,9 +101,23 @@ class CompileSettings:
 
     def apply(self) -> None:
         """Adopt them for the rest of the calling thread's life."""
-        for setting, value in zip(_COMPILE_SETTINGS, self.values):
+        for setting, value in zip(_SETTINGS, self.values):
             setting.set_local(value)
         config.disable_jit.set_local(False)
+
+    def local_overrides(self) -> list[tuple[Any, Any]]:
+        """Those, other than `x64`, that a thread with no settings of its own would miss."""
+        pairs = zip(_SETTINGS[1:], self.values[1:])
+        return [(setting, value) for setting, value in pairs if value != setting.get_global()]
+
+
+def _overriding(overrides: Sequence[tuple[Any, Any]], fun: Callable[..., Any], *args: Any) -> Any:
+    before = [(setting, setting.swap_local(value)) for setting, value in overrides]
+    try:
+        return fun(*args)
+    finally:
+        for setting, value in before:
+            setting.set_local(value)
 
 
 def _unguarded(fun: Callable[..., Any], args: Sequence[Any]) -> Any:
@@ -113,10 +131,14 @@ def executable_caller(
 ) -> Callable[..., tuple[Any, ...]]:
     """Call a compiled function on `held` and NumPy arrays, whatever the running thread's settings."""
     swap, restore, asarray = config.enable_x64.swap_local, config.enable_x64.set_local, np.asarray
+    nans, infs = config.debug_nans, config.debug_infs
 
     def call(*args: Any) -> tuple[Any, ...]:
         if _guard_in.value not in (None, "allow") or _guard_out.value not in (None, "allow"):
             return _unguarded(call, args)
+        if nans.value or infs.value:
+            # The program may discard them, and is checked as a whole.
+            return _overriding([(nans, False), (infs, False)], call, *args)
         before = swap(x64)
         try:
             return tuple([asarray(out) for out in compiled(*held, *args)])
@@ -176,13 +198,16 @@ class _Moving(core.Trace):
 
 
 def confined(
-    fun: Callable[..., Any], device: Any, x64: bool, moving: bool = True
+    fun: Callable[..., Any], device: Any, settings: Settings, moving: bool = True
 ) -> Callable[..., Any]:
     """`fun`, with its JAX operations running eagerly on `device` and outside any mesh.
 
     The settings are swapped directly, since their context managers cost as much as a crossing.
     """
     trace: Any = _Moving(device) if moving else core.eval_trace
+    if overrides := settings.local_overrides():
+        fun = functools.partial(_overriding, overrides, fun)
+    x64 = settings.x64
     on_device, wide = config.default_device, config.enable_x64
     strong, weak, axes = core.trace_state_strong_ref, core.trace_state, core.axis_env_state
     abstract, concrete = meshes.abstract, meshes.concrete

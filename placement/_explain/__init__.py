@@ -22,6 +22,8 @@ def plan_of(
     with jax.disable_jit(False):
         traced = trace()
         jaxpr = compat.as_lowered(traced)
+        # Much of `jax.numpy` is jitted, and without marks there is only automatic placement to show.
+        plain_jit = plain_jit and any(eqn.primitive in MARKS for eqn in _jaxprs.walk(jaxpr.eqns))
         shardings = compat.argument_shardings(traced)
         if target is None:
             chosen = Target.resolve(_platform(shardings), _partition.rehearsal(jaxpr))
@@ -37,12 +39,8 @@ def plan_of(
     split = [s is not None and not s.is_fully_replicated for s in shardings]
     summary = Summary({var for var, is_split in zip(block.invars, split) if is_split})
     totals = summary.add(block)
-    programs = (e.params["program"] for e in _jaxprs.walk(jaxpr.eqns) if e.primitive is program_p)
-    may_block = (
-        next(programs).block
-        if scope.separate and not plain_jit and totals.crossings
-        else not plain_jit
-    )
+    programs = [e.params["program"] for e in _jaxprs.walk(jaxpr.eqns) if e.primitive is program_p]
+    may_block = not plain_jit and not (scope.separate and programs and not programs[0].block)
     return Plan(
         target=chosen.name,
         segments=tuple(summary.segments),

@@ -23,14 +23,15 @@ from placement._partition.wire import Wire
 from placement._runtime import crossing, pending
 from placement._runtime.activity import Label
 from placement._runtime.rules import Step
+from placement._targets.target import Target
 
 
 @dataclass(frozen=True)
 class Setting:
-    """What all callbacks of one program share. `like_tpu` also holds when rehearsing one."""
+    """What all segments of one program share."""
 
     program: str
-    like_tpu: bool
+    target: Target
 
 
 # With `reports`, the first result is a failure flag. With `relays`, so is the first operand.
@@ -100,8 +101,8 @@ def _lower(
     inward, outward = (Wire.of([v.aval for v in vs]) for vs in (segment.invars, segment.outvars))
     backend = lowering.backend_of(ctx)
     on_cpu = backend.platform == "cpu"
-    step = steps.host_function(segment.body, inward, outward, setting.like_tpu, on_cpu)
-    wide = [setting.like_tpu and _is_wide(aval) for aval in outward.avals]
+    step = steps.host_function(segment.body, inward, outward, setting.target.like_tpu, on_cpu)
+    wide = [setting.target.like_tpu and _is_wide(aval) for aval in outward.avals]
     sent = [
         a.update(shape=(*a.shape, 2), dtype=np.uint32) if w else a
         for a, w in zip(outward.avals, wide)

@@ -107,6 +107,7 @@ def _run_python(*args: Any, call: Call) -> Any:
         except BaseException as error:
             failures.annotate(error, label)
             raise
+        runtime.check_results(call.body.name, results)
         return [_place(result, aval, args) for result, aval in zip(results, out_avals)]
 
 

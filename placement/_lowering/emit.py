@@ -7,7 +7,7 @@ from jax.extend.core import Literal, Var
 from placement import _jaxprs
 from placement._compat import jaxprs as compat
 from placement._compat.jaxprs import Atom, Equation, Jaxpr
-from placement._lowering import agreement
+from placement._lowering import agreement, offload
 from placement._lowering.agreement import CLEAR, FLAG, Failing
 from placement._lowering.callback import Setting, callback_p
 from placement._partition import host_form, loops
@@ -57,7 +57,7 @@ class Emitter:
             source_info=info.replace(name_stack=info.name_stack.extend(segment.name))
         )
         if segment.route == "compute_on":
-            out.append(compat.compute_on_eqn(segment.body, segment.invars, segment.outvars, near))
+            out.append(offload.compute_on(segment, near, self.setting.target.real))
             return flag
         reports = agreement.can_fail(segment) and (failing.agree or flag is not None)
         relays = reports and flag is not None

@@ -20,8 +20,15 @@ from placement._targets.target import Target
 
 
 def _lower(primitive: Any, ctx: lowering.Context, *args: Any, **params: Any) -> Sequence[Any]:
-    invars, outvars = [Var(a) for a in ctx.avals_in], [Var(a) for a in ctx.avals_out]
     effects = primitive.abstract_eval(*ctx.avals_in, **params)[1]
+    rule = functools.partial(_lower_for_one_platform, primitive, params, effects)
+    return lowering.per_platform(rule, ctx, effects, args)
+
+
+def _lower_for_one_platform(
+    primitive: Any, params: dict[str, Any], effects: Any, ctx: lowering.Context, *args: Any
+) -> Sequence[Any]:
+    invars, outvars = [Var(a) for a in ctx.avals_in], [Var(a) for a in ctx.avals_out]
     source = compat.SourceInfo(ctx.traceback, source_info_util.new_name_stack())
     eqn = JaxprEqn(invars, outvars, primitive, params, effects, source, ctx.jaxpr_eqn_ctx)
     jaxpr = compat.build(invars, outvars, [eqn])
@@ -32,12 +39,9 @@ def _lower(primitive: Any, ctx: lowering.Context, *args: Any, **params: Any) -> 
     scope = Scope(function=name, devices=lowering.automatic_devices(ctx), auto=False)
     block = _partition.partition(jaxpr, target, scope)
 
-    emitter = Emitter(Setting(name, like_tpu="tpu" in (target.platform, target.real)), eqn)
+    emitter = Emitter(Setting(name, target), eqn)
     return lowering.lower_jaxpr(ctx, emitter.program(block, agreement.at_entry(ctx)), args)
 
 
 for _primitive in MARKS:
-    # A rule object for each platform makes JAX partition once for each when it exports to several.
-    for _platform in (None, "cpu", "cuda", "rocm", "tpu"):
-        _rule = functools.partial(_lower, _primitive)
-        mlir.register_lowering(_primitive, _rule, platform=_platform, cacheable=False)
+    mlir.register_lowering(_primitive, functools.partial(_lower, _primitive), cacheable=False)

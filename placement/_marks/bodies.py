@@ -10,6 +10,7 @@ import numpy as np
 
 from placement import _source
 from placement._compat.jaxprs import weakly_cached
+from placement._compat.runtime import Settings
 from placement._errors import PlacementError
 from placement._marks.leaves import Skeleton
 
@@ -64,6 +65,7 @@ class Call:
     Attributes:
         arguments: The pair `(args, kwargs)` without its arrays, which are the primals.
         result_tree: The declared structure. `None` if whatever the body returns is ignored.
+        settings: The caller's, which the body sees on whatever thread it runs.
         handle: Whether the optional handle of a stored pullback is present.
         active_in: Which primals have a tangent or a cotangent.
         active_out: Which outputs have one.
@@ -75,7 +77,7 @@ class Call:
     in_types: tuple[Type, ...]
     result_tree: Any
     out_types: tuple[Type, ...]
-    x64: bool
+    settings: Settings
     kind: Literal["value", "joint", "tangent", "cotangent"] = "value"
     handle: bool = False
     active_in: tuple[int, ...] = ()

@@ -1,8 +1,9 @@
 """Differentiating calls of Python bodies.
 
-A JVP rule cannot know whether its tangents will be transposed. So it emits a `value` call and a
+A JVP rule cannot always know whether its tangents will be transposed. So it emits a `value` call and a
 separate `tangent` call, which runs the user's `jvp` if it is ever evaluated and transposes to the
 user's pullback otherwise. A missing rule is an error only then, so dead derivatives need none.
+Where reverse mode is certain, the `value` call runs `vjp` and keeps the pullback for later.
 """
 
 import dataclasses
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from placement import _source
+from placement._compat import calls
 from placement._marks.bodies import Call
 from placement._marks.python import python_p
 
@@ -36,7 +38,9 @@ def _inexact_outputs(call: Call) -> tuple[int, ...]:
     )
 
 
-def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> Any:
+def _jvp(
+    operands: Sequence[Any], tangents: Sequence[Any], *, call: Call, reverse: bool = False
+) -> Any:
     if call.kind != "value":
         return _jvp_of_derivative(operands, tangents, call)
     active_in, active_out = _present(tangents), _inexact_outputs(call)
@@ -47,7 +51,7 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> Any
     primals, count = range(len(operands)), len(call.out_types)
     active = {"active_in": active_in, "active_out": active_out}
     if call.handle or any(isinstance(tangent, jax.core.Tracer) for tangent in present):
-        saves = call.body.vjp is not None
+        saves = call.handle or (reverse and call.body.vjp is not None)
         outs = python_p.bind(*operands, call=dataclasses.replace(call, handle=saves))
         sources = [*primals, *[None] * saves, *active_in]
         linear = call.with_operands(sources, kind="tangent", handle=saves, **active)
@@ -116,3 +120,4 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[An
 
 ad.primitive_jvps[python_p] = _jvp
 ad.primitive_transposes[python_p] = _transpose
+calls.tell_jvp_of_reverse_mode(python_p)

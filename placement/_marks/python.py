@@ -10,13 +10,28 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching
 from jax.interpreters import partial_eval as pe
 
+from placement import _source
 from placement._compat import calls, effects, runtime
 from placement._compat import jaxprs as compat
 from placement._compat.jaxprs import Aval
 from placement._marks import leaves
 from placement._marks.bodies import Axis, Body, Call, Type
 
-python_p: Any = Primitive("placement_python")  # Parameter `call`.
+
+class _PythonPrimitive(Primitive):
+    def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
+        call = params["call"]
+        if call.body.effect == "exact" and (construct := effects.hoisted_whole()):
+            raise call.error(
+                f"is an effect inside a `{construct}` whose operands are the same in every step of "
+                f"a scan. Under `grad`, JAX would run that `{construct}` once, before the scan. Give "
+                "it an operand that changes from step to step, or move the effect out of it.",
+                _source.current_line(),
+            )
+        return super().bind_with_trace(trace, args, avals, params)
+
+
+python_p: Any = _PythonPrimitive("placement_python")  # Parameter `call`.
 python_p.multiple_results = True
 
 _EFFECTS = {None: frozenset(), "exact": effects.EXACT, "inexact": effects.INEXACT}
@@ -38,7 +53,7 @@ def bind(
         in_types=in_types,
         result_tree=tree,
         out_types=tuple(out_types),
-        x64=runtime.x64_enabled(),
+        settings=runtime.Settings.current(),
     )
     results = python_p.bind(*compat.vary_alike(arrays), call=call)
     return None if tree is None else tree.unflatten(results)

@@ -63,7 +63,7 @@ def explaining_refusals() -> Iterator[None]:
                 line = _source.line_of(eqn.source_info.traceback) or body.line
                 raise PlacementError(
                     f"The effect {_source.describe(body.name, line)} cannot run exactly once here: "
-                    "JAX repeats or merges what is inside a vmapped `cond`, a `while_loop` with a "
+                    "JAX repeats or merges what is inside a `cond` under `vmap` or `jacfwd`, a `while_loop` with a "
                     f"batched predicate, and `remat` under `grad` ({error}). Move the effect out "
                     "of it, or pass `exact=False` if extra calls do no harm."
                 ) from error

@@ -96,7 +96,7 @@ def _empty(xp: Any, aval: Aval) -> Any:
 
 def check_transfer_limit(block: Block, target: Target, function: str) -> None:
     """Refuse a TPU program with too many host transfers before anything is compiled for it."""
-    if "tpu" not in (target.platform, target.real):
+    if not target.like_tpu:
         return
     # A callback without operands or results gets a dummy transfer in that direction.
     count = sum(

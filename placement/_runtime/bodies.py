@@ -1,7 +1,6 @@
 """A call of a Python body as a function of NumPy arrays: batched, confined and timed."""
 
 import functools
-import itertools
 import math
 import threading
 import time
@@ -37,13 +36,15 @@ def python_step(call: Call, thread: Thread) -> Step:
         step = _broadcasting(Rules(call, call.batch_shape).step(), call)
     else:
         step = _looping(Rules(call, ()).step(), call)
-    return guarded(step, body, call.x64, thread)
+    return guarded(step, body, call.settings, thread)
 
 
-def guarded(fun: Callable[..., Any], body: Body, x64: bool, thread: Thread) -> Step:
+def guarded(
+    fun: Callable[..., Any], body: Body, settings: runtime.Settings, thread: Thread
+) -> Step:
     """`fun`, with ordinary floating point, JAX on a private client, and the body's timeout."""
     floats.prepare()
-    confined = runtime.confined(fun, clients.device_for_body(body.name), x64)
+    confined = runtime.confined(fun, clients.device_for_body(body.name), settings)
     smallest, unflushed = floats.SMALLEST_NORMAL, floats.unflushed
 
     label = _source.describe(body.name, body.line)
@@ -109,14 +110,13 @@ def _looping(step: Step, call: Call) -> Step:
     def loop(*operands: Any) -> tuple[Any, ...]:
         outs = [np.empty((count, *aval.shape), aval.dtype) for aval in stored]
         columns = [elements(*pair) for pair in _with_all_axes(operands, call)]
-        rows = enumerate(itertools.starmap(step, zip(*columns)))
         if len(outs) == 1:
             (out,) = outs
-            for i, (result,) in rows:
-                out[i] = result
+            for i, row in enumerate(zip(*columns)):
+                (out[i],) = step(*row)
         else:
-            for i, row in rows:
-                for out, result in zip(outs, row):
+            for i, row in enumerate(zip(*columns)):
+                for out, result in zip(outs, step(*row)):
                     out[i] = result
         return tuple(out.reshape(shape + aval.shape) for out, aval in zip(outs, stored))
 

@@ -28,7 +28,7 @@ def traced_step(
         avals: The types of the operands.
     """
     sharding = runtime.single_device_sharding(clients.device_at(0))
-    settings = runtime.CompileSettings.current()
+    settings = runtime.Settings.current()
     wide = settings.x64 or any(np.dtype(x.dtype).name in WIDE_DTYPES for x in (*consts, *avals))
 
     def prepare() -> tuple[Any, list[Any]]:

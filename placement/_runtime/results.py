@@ -1,5 +1,6 @@
 """Checking what a Python body returned against what it declared."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +34,9 @@ def as_declared(value: Any, declared: Any, owner: str, leaf: str) -> np.ndarray:
     def mismatch(got: str, fix: str) -> ResultError:
         return ResultError(f"{owner} returned {got} for {leaf}, declared {_show(declared)}. {fix}")
 
+    if not jax.tree_util.all_leaves([value]):
+        got = "None" if value is None else f"a {type(value).__name__}, {jax.tree.structure(value)},"
+        raise mismatch(got, "Return one array there, or give `returns` that structure.")
     if isinstance(value, jax.core.Tracer):
         raise mismatch("a traced value", "Pass what the body closes over as an argument.")
     if is_key(declared) or is_key(value):
@@ -83,9 +87,8 @@ def leaves_of(
     """
     if none_is_zero and result is None:
         return [None] * tree.num_leaves
-    leaves, found = jax.tree.flatten(result)
-    if found == tree:
-        return leaves
+    with contextlib.suppress(ValueError):
+        return tree.flatten_up_to(result)
     # NumPy and SciPy return named tuples where a plain one is the natural thing to declare.
     kind = tree.node_data()
     if kind is not None and kind[0] is tuple and isinstance(result, tuple):
@@ -100,7 +103,7 @@ def leaves_of(
             pairs = zip(parts, tree.children())
             return [x for part, sub in pairs for x in leaves_of(part, sub, owner, what, True)]
     raise ResultError(
-        f"{owner} returned the structure {found} for {what}, but {tree} was expected. Return that "
+        f"{owner} returned the structure {jax.tree.structure(result)} for {what}, but {tree} was expected. Return that "
         "structure, with arrays or numbers as its leaves, or correct `returns`."
     )
 

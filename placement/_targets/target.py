@@ -74,6 +74,11 @@ class Target:
     def name(self) -> Name:
         return "cpu" if self.platform == "cpu" else "tpu" if self.platform == "tpu" else "gpu"
 
+    @property
+    def like_tpu(self) -> bool:
+        """Whether it is a TPU, or rehearses one."""
+        return "tpu" in (self.platform, self.real)
+
     @functools.cached_property
     def _accelerators(self) -> tuple[str, ...]:
         return tuple(p for p in dict.fromkeys((self.platform, self.real)) if p != "cpu")
