@@ -66,15 +66,18 @@ def test_a_narrower_kind_is_refused(value, dtype):
         returned(value, jax.ShapeDtypeStruct((), dtype))
 
 
-@pytest.mark.parametrize(
-    "value", [{"lo": 1, "hi": 9}, None, [1, 9], Bounds(1, (9, 9)), 1], ids=repr
-)
+@pytest.mark.parametrize("value", [{"lo": 1, "hi": 9}, None, [1, 9], 1], ids=repr)
 def test_another_structure_is_an_error_that_shows_both(value):
     declared = Bounds(INT, INT)
     with pytest.raises(PlacementError, match="answer") as caught:
         returned(value, declared)
     for tree in (value, declared):
         assert str(jax.tree.structure(tree)) in str(caught.value)
+
+
+def test_another_structure_in_one_field_is_an_error_that_names_the_field():
+    with pytest.raises(PlacementError, match=r"answer.*\(\*, \*\).*result\.hi.*int32\[\]"):
+        returned(Bounds(1, (9, 9)), Bounds(INT, INT))
 
 
 def test_a_dict_is_matched_by_key_and_not_by_order():

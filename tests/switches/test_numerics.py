@@ -57,9 +57,10 @@ def test_threefry_partitionable_chooses_the_random_bits(mark, caller):
 @each_caller
 def test_default_matmul_precision_chooses_the_algorithm(mark, caller):
     def square(x):
-        return jnp.matmul(x, x)
+        # A CPU rounds the operands for a named algorithm, but not on JAX 0.10. The second term
+        # shows there too which setting the body ran under.
+        return jnp.matmul(x, x) + (jax.config.jax_default_matmul_precision == "highest")
 
-    # A CPU ignores "default" and "highest", but rounds the operands for a named algorithm.
     precisions, x = ("highest", "BF16_BF16_F32"), np.eye(2, dtype="f") * (1 + 2.0**-10)
     assert_follows(jax.default_matmul_precision, precisions, caller(mark(square)), square, x)
 
