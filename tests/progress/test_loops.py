@@ -106,7 +106,7 @@ TRANSFORMED = {
     "grad of vmap": (lambda f: jax.grad(lambda xs: jax.vmap(f)(xs).sum()), loss, 20),
     "jacfwd": (lambda f: jax.jacfwd(jax.vmap(f)), count_up, 29),
     "hessian": (lambda f: jax.vmap(jax.hessian(f)), loss, 20),
-    "grad of custom_vjp": (lambda f: jax.vmap(jax.grad(f)), custom, 20),
+    "grad of custom_vjp": (lambda f: jax.vmap(jax.value_and_grad(f)), custom, 20),
     "grad of remat": (lambda f: jax.vmap(jax.value_and_grad(f)), jax.checkpoint(loss), 20),
     "grad of jit": (lambda f: jax.vmap(jax.grad(placement.jit(f))), loss, 20),
 }

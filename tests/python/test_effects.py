@@ -62,10 +62,7 @@ NESTS = {
     "scan, custom_jvp": [in_scan, in_custom_jvp],
     "scan, scan, unused": [in_scan, in_scan, unused, jax.jit],
     "scan, invariant jit": [in_scan, invariant, jax.jit],
-    "scan, invariant cond": [in_scan, invariant, in_cond],
-    "scan, invariant while": [in_scan, invariant, in_while],
     "scan, invariant scan": [in_scan, invariant, in_scan],
-    "scan, invariant custom_vjp": [in_scan, invariant, in_custom_vjp],
     "custom_vjp, scan": [in_custom_vjp, in_scan],
     "cond, scan, jit, cond": [in_cond, in_scan, jax.jit, in_cond],
     "unused scan": [unused, in_scan],
@@ -240,6 +237,15 @@ def test_where_the_count_cannot_be_promised_tracing_fails(way, case):
 def test_placement_jit_suggests_an_inexact_effect_there(case):
     with pytest.raises(placement.PlacementError, match="exact=False"):
         placement.jit(UNCOUNTABLE[case](nested([], logger()[1])))(jnp.array([-1.0, 2.0]))
+
+
+@three_ways
+@pytest.mark.parametrize("inner", [in_while, in_cond, in_custom_vjp])
+def test_an_effect_that_grad_would_hoist_with_its_loop_invariant_call_is_refused(way, inner):
+    seen, log = logger()
+    with pytest.raises(placement.PlacementError, match=r"`log`.*same in every step of a scan"):
+        way(jax.grad(nested([in_scan, invariant, inner], log)))(-1.0)
+    assert not seen
 
 
 @pytest.mark.parametrize("case", UNCOUNTABLE)
