@@ -4,6 +4,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from placement import _jaxprs
 from placement._compat import jaxprs as compat
 from placement._marks.leaves import is_array
 
@@ -23,10 +24,10 @@ def _move(leaf: Any, space: Any) -> Any:
         # Without `src`, JAX leaves the cotangent in the memory of the result.
         return leaf if current == space else jax.device_put(leaf, space, src=current)
     array = leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
-    kind = "pinned_host" if space == _Space.Host else "device"
-    if array.sharding.memory_kind == kind:
-        return array
-    return jax.device_put(array, array.sharding.with_memory_kind(kind))
+    if _jaxprs.is_key(array):
+        # The type of a key does not say which memory it is in.
+        return compat.map_words(lambda words: _move(words, space), array)
+    return array if jax.typeof(array).memory_space == space else jax.device_put(array, space)
 
 
 def typed_by_memory(arguments: Any) -> Any:

@@ -132,19 +132,25 @@ def scan_is_hoisting() -> bool:
     return _frames_since_hoisting() is not None
 
 
-def hoisted_whole() -> str | None:
-    """The enclosing construct that a scan hoists without asking what is in it, if there is one."""
+def miscounting_construct() -> str | None:
+    """The enclosing construct, if any, in which a hoisting scan would lose count of an effect.
+
+    A loop or a custom derivative with known operands is hoisted whatever is in it. A `cond` with
+    a known predicate is staged, but then dropped if it has no unknown result.
+    """
     constructs = {
+        "_cond_partial_eval": "cond",
         "_while_partial_eval": "while_loop",
         "process_custom_jvp_call": "custom_jvp",
         "process_custom_vjp_call": "custom_vjp",
     }
     for frame in _frames_since_hoisting() or ():
-        names = frame.f_locals if frame.f_code.co_name in constructs else {}
-        if isinstance(names.get("self", names.get("trace")), pe.JaxprTrace) and all(
-            tracer.is_known() for tracer in names["tracers"]
-        ):
-            return constructs[frame.f_code.co_name]
+        construct = constructs.get(frame.f_code.co_name)
+        names = frame.f_locals if construct else {}
+        if isinstance(names.get("self", names.get("trace")), pe.JaxprTrace):
+            tracers = names["tracers"][: 1 if construct == "cond" else None]
+            if all(tracer.is_known() for tracer in tracers):
+                return construct
     return None
 
 

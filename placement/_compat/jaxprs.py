@@ -151,6 +151,11 @@ def stored(value: Any) -> np.ndarray:
     return np.asarray(getattr(value, "_base_array", value))
 
 
+def map_words(fun: Callable[[Any], Any], key: Any) -> Any:
+    """A concrete key with `fun` applied to its words, and no other operation on any device."""
+    return type(key)(key._impl, fun(key._base_array))
+
+
 def varying_axes(aval: Aval) -> frozenset[Any]:
     """The `shard_map` axes along which a value may differ, when `check_vma` tracks them."""
     return aval.mat.varying if is_array(aval) else frozenset()

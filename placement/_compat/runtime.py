@@ -11,9 +11,10 @@ import numpy as np
 from jax._src import config, core
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
+from jax._src.lax import lax
 from jax._src.lib import xla_client
 
-from placement._compat import meshes
+from placement._compat import jaxprs, meshes
 
 _guard_in = config.transfer_guard_host_to_device
 _guard_out = config.transfer_guard_device_to_host
@@ -157,7 +158,6 @@ class _Moving(core.Trace):
 
     def __init__(self, device: Any) -> None:
         super().__init__()
-        self.sharding = single_device_sharding(device)
         self.devices = {device}
 
     def _move(self, value: Any) -> Any:
@@ -166,13 +166,12 @@ class _Moving(core.Trace):
         if value.sharding.device_set == self.devices:
             return value
         if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-            words = self._move(getattr(value, "_base_array", None))
-            return jax.random.wrap_key_data(words, impl=jax.random.key_impl(value))
-        moved: Any = jax.device_put(np.asarray(value), self.sharding)
-        weak = value.weak_type and not moved.weak_type  # pyright: ignore[reportAttributeAccessIssue]
-        return jax.lax.convert_element_type_p.bind(
-            moved, new_dtype=moved.dtype, weak_type=True, sharding=None
-        ) if weak else moved  # fmt: skip
+            return jaxprs.map_words(self._move, value)
+        # Not committed, so that the caller can use whatever the body keeps with its own arrays.
+        moved: Any = jax.device_put(np.asarray(value))
+        if value.weak_type:  # pyright: ignore[reportAttributeAccessIssue]
+            return lax._convert_element_type(moved, moved.dtype, weak_type=True)
+        return moved
 
     def stage_value(self, val: Any) -> Any:
         return core.eval_trace.stage_value(val)

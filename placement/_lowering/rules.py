@@ -20,6 +20,7 @@ from placement._targets.target import Target
 
 
 def _lower(primitive: Any, ctx: lowering.Context, *args: Any, **params: Any) -> Sequence[Any]:
+    lowering.donate_within_memories(ctx)
     effects = primitive.abstract_eval(*ctx.avals_in, **params)[1]
     rule = functools.partial(_lower_for_one_platform, primitive, params, effects)
     return lowering.per_platform(rule, ctx, effects, args)

@@ -21,11 +21,13 @@ from placement._marks.bodies import Axis, Body, Call, Type
 class _PythonPrimitive(Primitive):
     def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
         call = params["call"]
-        if call.body.effect == "exact" and (construct := effects.hoisted_whole()):
+        construct = effects.miscounting_construct() if call.body.effect else None
+        if construct:
+            what = "predicate is" if construct == "cond" else "operands are"
             raise call.error(
-                f"is an effect inside a `{construct}` whose operands are the same in every step of "
-                f"a scan. Under `grad`, JAX would run that `{construct}` once, before the scan. Give "
-                "it an operand that changes from step to step, or move the effect out of it.",
+                f"is an effect inside a `{construct}` whose {what} the same in every step of a "
+                "scan. Under `grad`, JAX would not run it once per step. Move the effect out of "
+                f"the `{construct}`, or make that depend on the step.",
                 _source.current_line(),
             )
         return super().bind_with_trace(trace, args, avals, params)
@@ -84,6 +86,11 @@ def _abstract_eval(*avals: Aval, call: Call) -> tuple[list[Aval], frozenset[Any]
     return outs, _EFFECTS[call.body.effect]
 
 
+def _split_in_front(x: Any, mesh_axis: Any) -> jax.NamedSharding:
+    sharding = jax.typeof(x).sharding
+    return jax.NamedSharding(sharding.mesh, jax.P(mesh_axis, *sharding.spec[1:]))
+
+
 def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], *, call: Call) -> Any:
     if all(dim is None for dim in dims):
         outs = python_p.bind(*args, call=call)
@@ -92,8 +99,7 @@ def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], *, call: Call) -
     outer = Axis(axis.size, tuple(dim is not None for dim in dims))
     outs = python_p.bind(*args, call=dataclasses.replace(call, batch=(outer, *call.batch)))
     if axis.explicit_mesh_axis is not None:
-        specs = [jax.P(axis.explicit_mesh_axis, *jax.typeof(x).sharding.spec[1:]) for x in outs]
-        outs = [jax.sharding.reshard(x, spec) for x, spec in zip(outs, specs)]
+        outs = [jax.sharding.reshard(x, _split_in_front(x, axis.explicit_mesh_axis)) for x in outs]
     return outs, [0] * len(outs)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from placement._marks import python
 from placement._marks.bodies import Body, Type
+from placement._runtime import activity
 
 # A chunk is sized to take this long, so the cost of bars does not depend on the cost of a step.
 _SECONDS_PER_CHUNK = 0.1
@@ -69,6 +70,7 @@ class Bars:
         number = next(self._numbers)
         bar = self._tqdm.tqdm(**{"total": total, **self._options})
         self._running[number] = _Running(bar, time.perf_counter())
+        activity.unfinished[self, number] = lambda: self._finish(number)
         return np.array([number, 1], np.int32)
 
     def _update(self, state: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -81,8 +83,12 @@ class Bars:
         return state
 
     def _close(self, state: np.ndarray) -> np.ndarray:
-        if running := self._running.pop(int(state[0]), None):
+        self._finish(int(state[0]))
+        return state
+
+    def _finish(self, number: int) -> None:
+        activity.unfinished.pop((self, number), None)
+        if running := self._running.pop(number, None):
             if running.bar.total is None:
                 running.bar.total = running.bar.n
             running.bar.close()
-        return state

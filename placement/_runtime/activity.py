@@ -1,5 +1,6 @@
 """Which crossings are running now, for the watchdog, Ctrl-C and exit."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 
@@ -23,3 +24,5 @@ class Label:
 
 # Keyed by a serial number of the crossing: its label and its thread.
 running: dict[int, tuple[Label, int]] = {}
+# What to do if a program fails before it has finished something, such as closing its bar.
+unfinished: dict[object, Callable[[], None]] = {}

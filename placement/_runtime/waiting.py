@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import jax
 
 from placement._compat import effects, runtime
-from placement._runtime import failures, interrupts
+from placement._runtime import activity, failures, interrupts
 
 
 def begin(program: str) -> None:
@@ -28,6 +28,8 @@ def finish(program: str, results: Any) -> None:
 def fail(program: str, error: BaseException) -> NoReturn:
     """Raise the host's own exception in place of JAX's, and leave the thread fit for more calls."""
     interrupts.stop(program)
+    while activity.unfinished:
+        activity.unfinished.popitem()[1]()
     if isinstance(error, KeyboardInterrupt):
         interrupts.interrupt(program)
         raise error from None

@@ -30,8 +30,8 @@ _ANNOTATIONS = frozenset({
 })
 
 _BOUND_TO_DEVICE = frozenset({
-    "buffer_callback", "compute_on", "custom_partitioning", "device_put", "pallas_call",
-    "placement_python", "pure_callback", "shard_alike", "shard_map",
+    "buffer_callback", "compute_on", "custom_partitioning", "device_put", "dim_as_value",
+    "pallas_call", "placement_python", "pure_callback", "shard_alike", "shard_map",
 })
 # fmt: on
 
