@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Literal, Var
 
 from placement._compat import jaxprs as compat
@@ -61,7 +62,8 @@ def callee(eqn: Equation, platform: str) -> tuple[Jaxpr, Sequence[Atom]] | None:
         lengths = params["const_lengths"]
         start = lengths.matvec + lengths.vecmat
         consts = eqn.invars[start : start + lengths.solve]
-        return params["jaxprs"].solve, [*consts, *eqn.invars[sum(lengths) :]]
+        solve = compat.without_hijax(params["jaxprs"].solve)
+        return solve, [*consts, *eqn.invars[sum(lengths) :]]
     if name == "cond" and params.get("branches_platforms"):
         for branch, platforms in zip(params["branches"], params["branches_platforms"]):
             if platforms is None or platform in platforms:
@@ -135,4 +137,4 @@ def in_host_memory(aval: Aval) -> bool:
 
 
 def is_key(aval: Aval) -> bool:
-    return jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+    return jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)

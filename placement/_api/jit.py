@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 import jax
+import jax.core
 
 from placement import _explain
 from placement._api import memory

@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 import jax
+import jax.core
 
 from placement import _jaxprs
 from placement._compat import jaxprs as compat

@@ -22,9 +22,9 @@ _NUMBERS = (int, float, complex)
 def plan(fun: Callable[..., Any], *, target: Name | None = None) -> Callable[..., Plan]:
     """A function with the arguments of `fun` that returns its `Plan`.
 
-    Shapes are enough: planning compiles nothing, and needs no accelerator. A jitted function with
-    marks is planned as it will run, and so is one that only wraps `placement.jit` functions, such as
-    `jax.grad(f)`. Any other is planned as `placement.jit(fun)`.
+    Shapes are enough: planning compiles nothing, and needs no accelerator. A jitted function
+    with marks is planned as it will run, and so is one that only wraps `placement.jit` functions,
+    such as `jax.grad(f)`. Any other is planned as `placement.jit(fun)`.
 
     Args:
         fun: Any function that JAX can trace.

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.core
 
 from placement._api import memory
 from placement._api.options import Subject

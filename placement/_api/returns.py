@@ -71,8 +71,8 @@ class Returns:
         if not types and not self._body.effect:
             raise OptionValueError(
                 self._subject.problem(
-                    f"{origin} holds no array, so the call would be dropped. Return arrays, or mark "
-                    "it `on_host.effect`."
+                    f"{origin} holds no array, so the call would be dropped. Return arrays, or "
+                    "mark it `on_host.effect`."
                 )
             )
         return tree, types
@@ -89,8 +89,8 @@ class Returns:
         except Exception as error:
             raise PlacementError(
                 self._subject.problem(
-                    f'`returns="probe"` ran it on stand-in values, and it raised {error!r}. Declare '
-                    "the result's shapes with `returns=` instead."
+                    f'`returns="probe"` ran it on stand-in values, and it raised {error!r}. '
+                    "Declare the result's shapes with `returns=` instead."
                 )
             ) from error
         return self._types(result, _PROBED)

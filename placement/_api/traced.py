@@ -31,9 +31,10 @@ def mark(fun: Any, *, side: Any, name: Any, via: Any, outputs: Any) -> Callable[
     def marked(*args: Any, **kwargs: Any) -> Any:
         if side == "device" and clients.current_depth():
             raise PlacementError(
-                f"The `on_device` function {_source.describe(subject.name, _source.current_line())} "
-                "is called inside a Python body, while the device is waiting for that body. Return "
-                "from the body, and call it on the result."
+                "The `on_device` function "
+                f"{_source.describe(subject.name, _source.current_line())} is called inside a "
+                "Python body, while the device is waiting for that body. Return from the body, "
+                "and call it on the result."
             )
         arrays, skeleton = leaves.split((args, kwargs))
 
@@ -51,8 +52,8 @@ def mark(fun: Any, *, side: Any, name: Any, via: Any, outputs: Any) -> Callable[
                 raise
             raise PlacementError(
                 f"`{subject.name}` is marked `on_host`, so it is traced, but at "
-                f"{_source.line_that_raised(error) or subject.line} it hands a traced array to NumPy "
-                "or to Python. Use `jax.numpy` and `jax.lax` there, or mark it "
+                f"{_source.line_that_raised(error) or subject.line} it hands a traced array to "
+                "NumPy or to Python. Use `jax.numpy` and `jax.lax` there, or mark it "
                 "`on_host.python(returns=...)`, which gives it NumPy arrays."
             ) from error
 
@@ -67,8 +68,9 @@ def _stored(result: Any, outputs: Any, subject: Subject) -> Any:
     except ValueError:
         raise OptionValueError(
             subject.problem(
-                f"`outputs={outputs!r}` is not a prefix of its result, {jax.tree.structure(result)}. "
-                "Give one string for the whole result, or one for each of its parts."
+                f"`outputs={outputs!r}` is not a prefix of its result, "
+                f"{jax.tree.structure(result)}. Give one string for the whole result, or one for "
+                "each of its parts."
             )
         ) from None
     moves = {"host": memory.to_host, "device": memory.to_device}

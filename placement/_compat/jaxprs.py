@@ -29,7 +29,7 @@ from placement._compat import meshes
 Jaxpr = Any
 Atom = Any
 Aval = Any
-Equation = core.JaxprEqn
+Equation = Any
 SourceInfo = source_info_util.SourceInfo
 
 T = TypeVar("T")
@@ -116,6 +116,11 @@ def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:
     return core.eval_jaxpr(getattr(jaxpr, "jaxpr", jaxpr), consts_of(jaxpr), *args)
 
 
+def without_hijax(jaxpr: Jaxpr) -> Jaxpr:
+    """Expand the hijax calls that JAX leaves for a primitive's own lowering rule to expand."""
+    return pe.lower_jaxpr2(jaxpr) if jaxpr.is_high else jaxpr
+
+
 def as_lowered(traced: Any) -> Jaxpr:
     """The jaxpr of a `Traced` as lowering rules will see it: no hijax, refs or dead code."""
     jaxpr = traced.lojax.jaxpr
@@ -142,7 +147,7 @@ def bare(aval: Aval) -> Aval:
 
 def physical(aval: Aval) -> Aval:
     """The bare array that stores `aval`. A PRNG key, for one, is a pair of 32-bit words."""
-    stored = core.physical_aval(bare(aval))
+    stored: Any = core.physical_aval(bare(aval))
     return core.ShapedArray(stored.shape, stored.dtype)
 
 

@@ -185,7 +185,7 @@ def emit_callback(
         fun,
         token,
         list(args),
-        ctx.avals_in,
+        cast(Any, ctx.avals_in),
         ctx.avals_out,
         has_side_effect=True,
         returns_token=True,  # On a TPU, this makes the program wait for a call without results.

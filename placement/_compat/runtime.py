@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax._src import config, core
 from jax._src.interpreters import ad, batching
@@ -130,7 +131,7 @@ def _unguarded(fun: Callable[..., Any], args: Sequence[Any]) -> Any:
 def executable_caller(
     compiled: Any, held: Sequence[Any], x64: bool
 ) -> Callable[..., tuple[Any, ...]]:
-    """Call a compiled function on `held` and NumPy arrays, whatever the running thread's settings."""
+    """Call a compiled function on `held` and NumPy arrays, whatever the thread's settings."""
     swap, restore, asarray = config.enable_x64.swap_local, config.enable_x64.set_local, np.asarray
     nans, infs = config.debug_nans, config.debug_infs
 
@@ -165,7 +166,7 @@ class _Moving(core.Trace):
             return value
         if value.sharding.device_set == self.devices:
             return value
-        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             return jaxprs.map_words(self._move, value)
         # Not committed, so that the caller can use whatever the body keeps with its own arrays.
         moved: Any = jax.device_put(np.asarray(value))

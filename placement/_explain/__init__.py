@@ -22,7 +22,7 @@ def plan_of(
     with jax.disable_jit(False):
         traced = trace()
         jaxpr = compat.as_lowered(traced)
-        # Much of `jax.numpy` is jitted, and without marks there is only automatic placement to show.
+        # Much of `jax.numpy` is jitted. Without marks, only automatic placement is of interest.
         plain_jit = plain_jit and any(eqn.primitive in MARKS for eqn in _jaxprs.walk(jaxpr.eqns))
         shardings = compat.argument_shardings(traced)
         if target is None:

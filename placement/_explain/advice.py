@@ -44,8 +44,9 @@ def _hot_loop(placed: Placed, target: Target) -> Advice:
     yield (
         "",
         (
-            f"`{segment.name}` stalls the device {often}. If the loop does not need its result, collect "
-            f"its arguments and call it once after the loop, under `vmap`. That saves {saving}."
+            f"`{segment.name}` stalls the device {often}. If the loop does not need its result, "
+            "collect its arguments and call it once after the loop, under `vmap`. That saves "
+            f"{saving}."
         ),
     )
 
@@ -55,9 +56,9 @@ def _gather(placed: Placed, target: Target) -> Advice:
         yield (
             "",
             (
-                f"`{placed.segment.name}` gathers sharded arrays on one device. If it can work shard by "
-                f"shard, call it inside `shard_map`. That saves gathering {human_bytes(placed.gathered)} "
-                "per run."
+                f"`{placed.segment.name}` gathers sharded arrays on one device. If it can work "
+                "shard by shard, call it inside `shard_map`. That saves gathering "
+                f"{human_bytes(placed.gathered)} per run."
             ),
         )
 
@@ -78,9 +79,9 @@ def _obstacle(placed: Placed, target: Target) -> Advice:
         yield (
             forced[0].scope.line_of(culprit),
             (
-                f"only `{culprit.primitive.name}` keeps `{placed.segment.name}` off compute_on. Mark just "
-                f"that step. That saves running {count(len(others), 'other operation')} in a callback, "
-                "which stalls the device."
+                f"only `{culprit.primitive.name}` keeps `{placed.segment.name}` off compute_on. "
+                f"Mark just that step. That saves running {count(len(others), 'other operation')} "
+                "in a callback, which stalls the device."
             ),
         )
 
@@ -143,7 +144,7 @@ def _round_trip(placed: Placed, target: Target) -> Advice:
     yield (
         "",
         (
-            f"an array of {human_bytes(size)} goes to `{segment.name}` and one like it comes back. If you "
-            f"can, {fix}. That saves up to {human_bytes(2 * size)} per run."
+            f"an array of {human_bytes(size)} goes to `{segment.name}` and one like it comes "
+            f"back. If you can, {fix}. That saves up to {human_bytes(2 * size)} per run."
         ),
     )

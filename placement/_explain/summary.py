@@ -59,8 +59,8 @@ class Placed:
 
 def _combined(parts: Sequence[Totals], dearest: bool = False) -> Totals:
     rows = [(part.crossings, part.to_host, part.to_device) for part in parts]
-    counts = [max(column) if dearest else sum(column) for column in zip(*rows)]
-    return Totals(*counts, exact=all(part.exact for part in parts))
+    crossings, to_host, to_device = map(max if dearest else sum, zip((0, 0, 0), *rows))
+    return Totals(crossings, to_host, to_device, all(part.exact for part in parts))
 
 
 def _crossing_bytes(values: Sequence[Atom]) -> int:
@@ -112,7 +112,8 @@ class Summary:
         runs = place.times if place.known else None
         self.segments.append(dataclasses.replace(segment, path="/".join(place.path), runs=runs))
         exact = place.known or not (crossings or to_host or to_device)
-        return Totals(*(count * place.times for count in (crossings, to_host, to_device)), exact)
+        times = place.times
+        return Totals(crossings * times, to_host * times, to_device * times, exact)
 
     def _host(self, step: HostSegment, place: Place) -> Totals:
         split = [

@@ -59,8 +59,9 @@ def _refuse_if_impossible(ctx: lowering.Context, segment: HostSegment) -> None:
         )
     elif here.manual and here.automatic > 1 and ordered and not lowering.TOKENS_CAN_NEST:
         problem = (
-            "is an effect in a `shard_map` that leaves some mesh axes to the compiler, which this "
-            "JAX cannot compile. Make all axes manual, pass `exact=False`, or use JAX 0.11 or later."
+            "is an effect in a `shard_map` that leaves some mesh axes to the compiler, which "
+            "this JAX cannot compile. Make all axes manual, pass `exact=False`, or use JAX 0.11 "
+            "or later."
         )
     else:
         return

@@ -32,7 +32,7 @@ def _with_numbers_as_arguments(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
     lifted = dict(zip(jaxpr.constvars, jaxpr.consts))
 
     def lift(atom: Atom) -> Atom:
-        if type(atom) is not Literal or atom.aval.dtype == jax.dtypes.float0:
+        if type(atom) is not Literal or not _jaxprs.nbytes(atom.aval):
             return atom
         lifted[var := Var(atom.aval)] = atom.val
         return var

@@ -1,9 +1,9 @@
 """Differentiating calls of Python bodies.
 
-A JVP rule cannot always know whether its tangents will be transposed. So it emits a `value` call and a
-separate `tangent` call, which runs the user's `jvp` if it is ever evaluated and transposes to the
-user's pullback otherwise. A missing rule is an error only then, so dead derivatives need none.
-Where reverse mode is certain, the `value` call runs `vjp` and keeps the pullback for later.
+A JVP rule cannot always know whether its tangents will be transposed. So it emits a `value` call
+and a separate `tangent` call, which runs the user's `jvp` if it is ever evaluated and transposes
+to the user's pullback otherwise. A missing rule is an error only then, so dead derivatives need
+none. Where reverse mode is certain, the `value` call runs `vjp` and keeps the pullback for later.
 """
 
 import dataclasses
@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax.interpreters import ad
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
+import jax.core
 
 from placement import _jaxprs, _source
 from placement._compat import calls, effects
@@ -62,10 +63,11 @@ def explaining_refusals() -> Iterator[None]:
                 body = eqn.params["call"].body
                 line = _source.line_of(eqn.source_info.traceback) or body.line
                 raise PlacementError(
-                    f"The effect {_source.describe(body.name, line)} cannot run exactly once here: "
-                    "JAX repeats or merges what is inside a `cond` under `vmap` or `jacfwd`, a `while_loop` with a "
-                    f"batched predicate, and `remat` under `grad` ({error}). Move the effect out "
-                    "of it, or pass `exact=False` if extra calls do no harm."
+                    f"The effect {_source.describe(body.name, line)} cannot run exactly once "
+                    "here: JAX repeats or merges what is inside a `cond` under `vmap` or "
+                    "`jacfwd`, a `while_loop` with a batched predicate, and `remat` under `grad` "
+                    f"({error}). Move the effect out of it, or pass `exact=False` if extra calls "
+                    "do no harm."
                 ) from error
         raise
 

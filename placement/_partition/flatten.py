@@ -167,14 +167,15 @@ class Flattener:
         name, line, target = eqn.primitive.name, scope.line_of(eqn), self.target.name
         if scope.mark is not None:
             raise PlacementError(
-                f"{_source.describe(name, line)} cannot run on a {target}, but it is inside the `on_device` "
-                f"function `{scope.mark.name}`. Mark that step `on_host`, or drop `on_device`."
+                f"{_source.describe(name, line)} cannot run on a {target}, but it is inside the "
+                f"`on_device` function `{scope.mark.name}`. Mark that step `on_host`, or drop "
+                "`on_device`."
             )
         if not scope.auto:
             raise PlacementError(
-                f"{_source.describe(name, line)} cannot run on a {target}, and nothing in `{scope.function}` "
-                "moves unless it is marked. Mark that step `on_host`, or use `placement.jit` "
-                "with `auto=True`."
+                f"{_source.describe(name, line)} cannot run on a {target}, and nothing in "
+                f"`{scope.function}` moves unless it is marked. Mark that step `on_host`, or use "
+                "`placement.jit` with `auto=True`."
             )
         moved = dataclasses.replace(scope, mark=Mark(name, "host", line=line))
         unit = units.traced([eqn], moved, self.target)

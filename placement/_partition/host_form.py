@@ -36,7 +36,7 @@ def with_constants(
     found: dict[int, tuple[Atom, Any]] = {}
 
     def named(atom: Atom) -> Atom:
-        if type(atom) is not Literal or not atom.aval.shape:
+        if not _is_array_literal(atom):
             return atom
         if id(atom.val) not in found:
             found[id(atom.val)] = Var(atom.aval), atom.val
@@ -44,12 +44,16 @@ def with_constants(
 
     eqns = [
         eqn.replace(invars=list(map(named, eqn.invars)))
-        if any(type(atom) is Literal and atom.aval.shape for atom in eqn.invars)
+        if any(map(_is_array_literal, eqn.invars))
         else eqn
         for eqn in eqns
     ]
     outvars = list(map(named, outvars))
     return compat.build(invars, outvars, eqns, consts=dict(found.values()))
+
+
+def _is_array_literal(atom: Atom) -> bool:
+    return type(atom) is Literal and bool(getattr(atom.aval, "shape", ()))
 
 
 def _copy(

@@ -39,8 +39,8 @@ class Bars:
             import tqdm.auto
         except ImportError as error:
             raise ImportError(
-                '`placement.progress` needs tqdm. Install the extra: `pip install ".[progress]"` in '
-                "a checkout, or `pip install tqdm`."
+                '`placement.progress` needs tqdm. Install the extra: `pip install ".[progress]"` '
+                "in a checkout, or `pip install tqdm`."
             ) from error
         shared = {name: value for name, value in options.items() if name not in ("display", "gui")}
         tqdm.std.tqdm(**{**shared, "file": io.StringIO(), "position": None}).close()

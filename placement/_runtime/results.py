@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 
@@ -72,10 +73,8 @@ def as_declared(value: Any, declared: Any, owner: str, leaf: str) -> np.ndarray:
 
 
 def is_key(value: Any) -> bool:
-    dtype = getattr(value, "dtype", None)
-    return isinstance(value, (jax.Array, jax.ShapeDtypeStruct)) and jax.dtypes.issubdtype(
-        dtype, jax.dtypes.prng_key
-    )
+    typed = isinstance(value, (jax.Array, jax.ShapeDtypeStruct))
+    return typed and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def leaves_of(
@@ -103,8 +102,9 @@ def leaves_of(
             pairs = zip(parts, tree.children())
             return [x for part, sub in pairs for x in leaves_of(part, sub, owner, what, True)]
     raise ResultError(
-        f"{owner} returned the structure {jax.tree.structure(result)} for {what}, but {tree} was expected. Return that "
-        "structure, with arrays or numbers as its leaves, or correct `returns`."
+        f"{owner} returned the structure {jax.tree.structure(result)} for {what}, but {tree} was "
+        "expected. Return that structure, with arrays or numbers as its leaves, or correct "
+        "`returns`."
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from placement import _source
@@ -87,8 +88,8 @@ class Rules:
     def _pair(self, result: Any, rule: str, second: str) -> tuple[Any, Any]:
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise ResultError(
-                f"The `{rule}` of {self.owner} returned {jax.tree.structure(result)}. It must return "
-                f"the pair `(output, {second})`."
+                f"The `{rule}` of {self.owner} returned {jax.tree.structure(result)}. It must "
+                f"return the pair `(output, {second})`."
             )
         return result[0], result[1]
 
@@ -146,9 +147,9 @@ class Rules:
         positional = call.arguments.tree.children()[0]
         if not isinstance(result, (tuple, list)) or len(result) != len(positional.children()):
             raise ResultError(
-                f"The pullback of {self.owner} returned {jax.tree.structure(result)}. It must return "
-                f"a tuple of {len(positional.children())}: a cotangent or None for each positional "
-                "argument."
+                f"The pullback of {self.owner} returned {jax.tree.structure(result)}. It must "
+                f"return a tuple of {len(positional.children())}: a cotangent or None for each "
+                "positional argument."
             )
         found = results.leaves_of(tuple(result), positional, self.owner, "its cotangents", True)
         names = results.leaf_names(positional, "the cotangent of args")
@@ -157,5 +158,5 @@ class Rules:
 
 
 def _zeros(declared: Type) -> np.ndarray | None:
-    inexact = jax.dtypes.issubdtype(declared.dtype, np.inexact)
+    inexact = jnp.issubdtype(declared.dtype, np.inexact)
     return np.zeros(declared.shape, declared.dtype) if inexact else None

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 # Most exotic first. An equation belongs to the first family that one of its dtypes is in, so
 # the integer indices of a gather or the boolean result of a comparison never decide.
@@ -47,7 +48,7 @@ def family(dtypes: Iterable[Any]) -> str:
 def _family_of(dtype: Any) -> str:
     if dtype is None:
         return "other"
-    extended = jax.dtypes.issubdtype(dtype, jax.dtypes.extended)
+    extended = jnp.issubdtype(dtype, jax.dtypes.extended)
     name = str(dtype) if extended else jax.numpy.dtype(dtype).name
     name = _SHARED.get(name, name)
     return name if name in FAMILIES else "other"

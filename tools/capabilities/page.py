@@ -67,4 +67,8 @@ def _count(pairs: Pairs) -> int:
 
 
 def _row(*cells: object) -> str:
-    return "| " + " | ".join(str(cell).replace("|", r"\|") for cell in cells) + " |"
+    return (
+        "| "
+        + " | ".join(str(cell).replace("|", r"\|").replace("[", r"\[") for cell in cells)
+        + " |"
+    )

@@ -1,0 +1,64 @@
+"""One command for each task: `nox -s test`, `lint`, `docs`, `compilers`, `bench` or `load`."""
+
+from typing import Any
+
+import nox
+
+nox.options.sessions = ["lint", "test"]
+
+# Each JAX with a Python that installs it, and the libtpu that matches.
+PYTHONS = {"0.10.2": "3.11", "0.11.2": "3.12", "0.12.1": "3.13"}
+LIBTPU = {"0.10.2": "0.0.42.*", "0.12.1": "0.0.53.*"}
+OLDEST, *_, NEWEST = PYTHONS
+
+
+def on(*versions: str) -> Any:
+    pairs = [nox.param(PYTHONS[version], version, id=version) for version in versions]
+    return nox.parametrize("python,jax", pairs)
+
+
+@nox.session
+@on(*PYTHONS)
+def test(session: nox.Session, jax: str) -> None:
+    session.install(f"jax=={jax}", "-e", ".[test,ecosystem,browser]")
+    session.run("python", "-m", "pytest", "-n", "2", *session.posargs)
+
+
+@nox.session(python=PYTHONS[NEWEST])
+def lint(session: nox.Session) -> None:
+    session.install(f"jax=={NEWEST}", "-e", ".[dev,progress]")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("pyright", "--pythonpath", f"{session.bin}/python")
+
+
+@nox.session(python=PYTHONS[NEWEST])
+def docs(session: nox.Session) -> None:
+    session.install("-e", ".[docs]")
+    session.run("mkdocs", "build", "--strict")
+
+
+@nox.session
+@on(OLDEST, NEWEST)
+def compilers(session: nox.Session, jax: str) -> None:
+    """Hold plans against the TPU compiler, and on the newest JAX against CUDA's too."""
+    cuda = [f"jax-cuda13-plugin=={jax}", "nvidia-cuda-nvcc"] if jax == NEWEST else []
+    session.install(f"jax=={jax}", f"libtpu=={LIBTPU[jax]}", *cuda, "-e", ".[test]")
+    required = {"PLACEMENT_COMPILERS": "tpu,gpu" if cuda else "tpu"}
+    session.run("python", "-m", "pytest", "-n", "2", "-m", "compiler", env=required)
+
+
+@nox.session
+@on(OLDEST, NEWEST)
+def bench(session: nox.Session, jax: str) -> None:
+    session.install(f"jax=={jax}", "-e", ".[bench]")
+    results = f"benchmarks/results/{jax}.json"
+    session.run("python", "benchmarks/speed.py", *(session.posargs or ["--json", results]))
+    session.run("python", "benchmarks/report.py")
+
+
+@nox.session
+@on(OLDEST, NEWEST)
+def load(session: nox.Session, jax: str) -> None:
+    session.install(f"jax=={jax}", "-e", ".")
+    session.run("python", "benchmarks/load.py", *session.posargs)
