@@ -124,3 +124,9 @@ def test_progress_bars(kind, target):
 def test_the_doctors_loops_cross_in_every_trip(name, target):
     plan = compile_as_planned(loop(BODIES[name], trips=200), [np.ones(4, np.float32)], target)
     assert plan.crossings == 200
+
+
+def test_two_cumulative_sums_on_the_host(target):
+    """The TPU compiler of JAX 0.10 aborts on two of them in host regions, though not on one."""
+    region = on_host(lambda x: jnp.cumsum(x, 0) / 3 + jnp.cumsum(x.T, 0) / 3)
+    assert compile_as_planned(region, [A[:3, :3]], target).crossings == 1
