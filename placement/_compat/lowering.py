@@ -18,6 +18,8 @@ from placement._compat.jaxprs import WIDE_DTYPES, Jaxpr, consts_of, physical, tr
 
 # Before 0.11, XLA aborts on an effect token inside nested `shard_map`s.
 TOKENS_CAN_NEST = jax.__version_info__ >= (0, 11)
+# The capability table was measured with the TPU compiler of 0.12.
+OLDER_TPU_COMPILER = jax.__version_info__ < (0, 12)
 
 Context = mlir.LoweringRuleContext
 

@@ -33,6 +33,16 @@ def _listed(platform: str, column: str, eqn: Equation) -> bool:
     return families is not None and _family(eqn) in families
 
 
+def _offloads(platform: str, eqn: Equation) -> bool:
+    if platform == "tpu" and lowering.OLDER_TPU_COMPILER:
+        # It aborts if it fuses a window into other work, or if a value that it stores as two
+        # words comes back unchanged.
+        windowed = eqn.primitive.name.startswith(("cum", "reduce_window"))
+        if windowed or _family(eqn) in ("complex64", "int64"):
+            return False
+    return _listed(platform, "compute_on", eqn)
+
+
 def _is_variant_missing_on_tpu(eqn: Equation) -> bool:
     """Decompositions that a TPU has, but whose lowering rule refuses these parameters."""
     name = eqn.primitive.name
@@ -112,7 +122,7 @@ class Target:
                 continue
             for platform in self._accelerators:
                 where = _TABLE_OF.get(platform, platform)
-                if not _listed(platform, "compute_on", eqn):
+                if not _offloads(platform, eqn):
                     known = platform in _TABLE_OF and _table()[where]["compute_on"].get(name)
                     what = f"{name} on {_family(eqn)}" if known else name
                     return eqn, f"{what} is not supported under compute_on on {where}"
