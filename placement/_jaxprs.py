@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Literal, Var
 
 from placement._compat import jaxprs as compat
@@ -34,7 +33,7 @@ def subjaxprs(eqn: Equation) -> list[Jaxpr]:
     for value in eqn.params.values():
         if isinstance(value, tuple):
             found += filter(compat.is_jaxpr, value)
-        elif compat.is_jaxpr(value):
+        elif value is not None and compat.is_jaxpr(value):
             found.append(value)
     return found
 
@@ -90,6 +89,8 @@ def walk(eqns: Iterable[Equation], platform: str | None = None) -> Iterator[Equa
             stack.pop()
             continue
         yield eqn
+        if not eqn.params:
+            continue
         for inner in reversed(subjaxprs(eqn) if platform is None else bodies(eqn, platform)):
             if id(inner) not in seen:
                 seen.add(id(inner))
@@ -100,6 +101,33 @@ def only(eqn: Equation) -> Jaxpr:
     """A jaxpr of this one equation, with an input for each operand."""
     invars = [Var(atom.aval) for atom in eqn.invars]
     return compat.build(invars, eqn.outvars, [eqn.replace(invars=invars)])
+
+
+def with_constants(
+    invars: Sequence[Atom], outvars: Sequence[Atom], eqns: Sequence[Equation]
+) -> Jaxpr:
+    """A closed jaxpr in which each array literal has become one constant."""
+    found: dict[int, tuple[Atom, Any]] = {}
+
+    def named(atom: Atom) -> Atom:
+        if not is_array_literal(atom):
+            return atom
+        if id(atom.val) not in found:
+            found[id(atom.val)] = Var(atom.aval), atom.val
+        return found[id(atom.val)][0]
+
+    eqns = [
+        eqn.replace(invars=list(map(named, eqn.invars)))
+        if Literal in map(type, eqn.invars) and any(map(is_array_literal, eqn.invars))
+        else eqn
+        for eqn in eqns
+    ]
+    outvars = list(map(named, outvars))
+    return compat.build(invars, outvars, eqns, consts=dict(found.values()))
+
+
+def is_array_literal(atom: Atom) -> bool:
+    return type(atom) is Literal and bool(getattr(atom.aval, "shape", ()))
 
 
 def variables(atoms: Iterable[Atom]) -> list[Atom]:
@@ -134,7 +162,3 @@ def nbytes(aval: Aval) -> int:
 
 def in_host_memory(aval: Aval) -> bool:
     return compat.is_array(aval) and aval.memory_space == jax.memory.Space.Host
-
-
-def is_key(aval: Aval) -> bool:
-    return jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)

@@ -19,6 +19,7 @@ from placement._targets import target
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_UNTRACED, _HOLDS_PYTHON = "untraced", "holds Python"
 
 
 class Jitted(Generic[P, R]):
@@ -29,38 +30,42 @@ class Jitted(Generic[P, R]):
         subject.require_flag(auto=auto, block=block)
         subject.require_choice("rehearse", rehearse, target.CHOICES)
         program = regions.Program(subject.name, auto, rehearse, block, subject.line)
-        # Non-empty once a trace has found Python bodies. `staged` does not refer to `self`, so
-        # dropping the function frees its executables at once.
-        found: list[bool] = []
+        # Why a call may have to wait. `staged` refers to this and not to `self`, so dropping the
+        # function frees its executables at once.
+        may_block = {_UNTRACED} if block else set()
 
         def staged(*args: Any, **kwargs: Any) -> Any:
             if not runtime.is_staging():
                 return fun(*args, **kwargs)  # Under `disable_jit`, or for `debug_nans`.
             result, jaxpr = _as_program(fun, args, kwargs, program)
-            if block and not found and regions.holds_python(jaxpr):
-                found.append(True)
+            if block and _HOLDS_PYTHON not in may_block and regions.holds_python(jaxpr):
+                may_block.add(_HOLDS_PYTHON)
             return result
 
         self._jitted = jax.jit(subject.dress(staged), **options)
-        self._blocks, self._program, self._options = found, program, options
-        self._is_new = True
+        self._may_block, self._program, self._options = may_block, program, options
         subject.dress(self)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if self._is_new and not runtime.jit_disabled():
-            self._jitted.trace(*args, **kwargs)  # The call reuses this trace.
-            self._is_new = False
-        if self._blocks:
-            return waiting.run(self._program.name, lambda: self._jitted(*args, **kwargs))
+        if self._may_block:
+            return self._call_and_wait(args, kwargs)
         try:
             result = self._jitted(*args, **kwargs)
-            if self._blocks:  # These arguments reach a Python body, and no earlier ones did.
+            if self._may_block:  # These arguments reach a Python body, and no earlier ones did.
                 waiting.finish(self._program.name, result)
         except BaseException as error:
-            if self._blocks:
+            if self._may_block:
                 waiting.fail(self._program.name, error)
             raise
         return result
+
+    def _call_and_wait(self, args: Any, kwargs: Any) -> Any:
+        if _UNTRACED in self._may_block and not runtime.jit_disabled():
+            self._jitted.trace(*args, **kwargs)  # The call reuses this trace.
+            self._may_block.discard(_UNTRACED)
+        if _HOLDS_PYTHON not in self._may_block:
+            return self._jitted(*args, **kwargs)
+        return waiting.run(self._program.name, lambda: self._jitted(*args, **kwargs))
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

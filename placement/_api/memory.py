@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 import jax
 import jax.core
 
-from placement import _jaxprs
 from placement._compat import jaxprs as compat
 from placement._marks.leaves import is_array
 
@@ -25,7 +24,7 @@ def _move(leaf: Any, space: Any) -> Any:
         # Without `src`, JAX leaves the cotangent in the memory of the result.
         return leaf if current == space else jax.device_put(leaf, space, src=current)
     array = leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
-    if _jaxprs.is_key(array):
+    if compat.is_key(array):
         # The type of a key does not say which memory it is in.
         return compat.map_words(lambda words: _move(words, space), array)
     return array if jax.typeof(array).memory_space == space else jax.device_put(array, space)

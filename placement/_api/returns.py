@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from placement import _jaxprs
 from placement._api.options import Subject
+from placement._compat import jaxprs as compat
 from placement._compat import runtime
 from placement._errors import OptionTypeError, OptionValueError, PlacementError
 from placement._marks import leaves
@@ -99,7 +99,7 @@ class Returns:
 def _stand_in(declared: Type) -> Any:
     """Values that solvers accept: inside (0, 1), and positive definite if they are square."""
     shape, dtype = declared.shape, declared.dtype
-    if _jaxprs.is_key(declared):
+    if compat.is_key(declared):
         return jax.random.split(jax.random.key(0, dtype=dtype), shape)
     if not jnp.issubdtype(dtype, jnp.inexact):
         return np.ones(shape, dtype)

@@ -12,6 +12,7 @@ from jax._src import (
     config,
     core,
     dispatch,
+    dtypes,
     effects,
     linear_util,
     sharding_impls,
@@ -34,7 +35,6 @@ SourceInfo = source_info_util.SourceInfo
 
 T = TypeVar("T")
 
-WIDE_DTYPES = ("float64", "int64", "uint64", "complex128")
 _CLOSED: Any = getattr(core, "ClosedJaxpr", core.Jaxpr)
 
 
@@ -124,8 +124,9 @@ def without_hijax(jaxpr: Jaxpr) -> Jaxpr:
 def as_lowered(traced: Any) -> Jaxpr:
     """The jaxpr of a `Traced` as lowering rules will see it: no hijax, refs or dead code."""
     jaxpr = traced.lojax.jaxpr
-    live, _ = pe.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    jaxpr = _CLOSED(live, jaxpr.consts)
+    if not traced._params["keep_unused"]:
+        live, _ = pe.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+        jaxpr = _CLOSED(live, jaxpr.consts)
     stateful = (effects.JaxprInputEffect, core.InternalMutableArrayEffect)
     if any(isinstance(effect, stateful) for effect in jaxpr.effects):
         jaxpr, _ = lift_consts(jaxpr, lambda value: not is_array(jax.typeof(value)))
@@ -149,6 +150,17 @@ def physical(aval: Aval) -> Aval:
     """The bare array that stores `aval`. A PRNG key, for one, is a pair of 32-bit words."""
     stored: Any = core.physical_aval(bare(aval))
     return core.ShapedArray(stored.shape, stored.dtype)
+
+
+def is_key(typed: Any) -> bool:
+    """Whether a value, or a type, is a typed PRNG key."""
+    dtype = getattr(typed, "dtype", None)
+    return isinstance(dtype, dtypes.ExtendedDType) and dtypes.issubdtype(dtype, dtypes.prng_key)
+
+
+def is_wide(aval: Aval) -> bool:
+    """Whether JAX narrows this type unless `enable_x64` is on."""
+    return is_array(aval) and aval.dtype.name in ("float64", "int64", "uint64", "complex128")
 
 
 def stored(value: Any) -> np.ndarray:

@@ -14,7 +14,7 @@ from jax._src.interpreters import mlir
 from jax._src.lib import _jax
 
 from placement._compat import effects, meshes
-from placement._compat.jaxprs import WIDE_DTYPES, Jaxpr, consts_of, physical, trace
+from placement._compat.jaxprs import Jaxpr, consts_of, is_wide, physical, trace
 
 # Before 0.11, XLA aborts on an effect token inside nested `shard_map`s.
 TOKENS_CAN_NEST = jax.__version_info__ >= (0, 11)
@@ -78,7 +78,10 @@ def lower_jaxpr(ctx: Context, jaxpr: Jaxpr, args: Sequence[Any]) -> Sequence[Any
         jaxpr.jaxpr,
         ctx.name_stack,
         ctx.tokens_in,
-        [mlir.ir_constant(value, aval=var.aval) for value, var in pairs],
+        [
+            mlir.ir_constant(value, aval=var.aval, const_lowering=ctx.const_lowering)
+            for value, var in pairs
+        ],
         *args,
         dim_var_values=ctx.dim_var_values,
         const_lowering=ctx.const_lowering,
@@ -164,8 +167,7 @@ def module_jaxpr(ctx: Context) -> Jaxpr | None:
 def lower_untyped(ctx: Context, fun: Callable[..., Any], args: Sequence[Any]) -> Sequence[Any]:
     """Lower `fun` on the bare arrays that store the operands, and give its results their types."""
     mesh = contextlib.nullcontext() if manual_axes(ctx) else meshes.without_mesh()
-    dtypes = {physical(aval).dtype.name for aval in (*ctx.avals_in, *ctx.avals_out)}
-    wide = config.enable_x64.value or not dtypes.isdisjoint(WIDE_DTYPES)
+    wide = config.enable_x64.value or any(map(is_wide, (*ctx.avals_in, *ctx.avals_out)))
     with mesh, config._check_vma(False), config.disable_jit(False), config.enable_x64(wide):
         outs = lower_jaxpr(ctx, trace(fun, [physical(aval) for aval in ctx.avals_in]), args)
     return [mlir.lower_with_sharding_in_types(ctx, x, aval) for x, aval in zip(outs, ctx.avals_out)]

@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 
 from placement import _jaxprs, _source
 from placement._compat import effects, lowering
-from placement._compat.jaxprs import Aval
+from placement._compat import jaxprs as compat
 from placement._errors import PlacementError
 from placement._lowering import steps
 from placement._lowering.agreement import FLAG
@@ -77,10 +77,6 @@ def _label(segment: HostSegment, setting: Setting) -> Label:
     return Label(segment.name, segment.line, setting.program, *sizes, timed=timed)
 
 
-def _is_wide(aval: Aval) -> bool:
-    return aval.dtype.name in ("float64", "int64", "uint64")
-
-
 def _returning_words(step: Step, wide: Sequence[bool]) -> Step:
     """On a TPU, JAX narrows 64-bit results by the setting of a thread that is not the caller's."""
 
@@ -103,7 +99,10 @@ def _lower(
     backend = lowering.backend_of(ctx)
     on_cpu = backend.platform == "cpu"
     step = steps.host_function(segment.body, inward, outward, setting.target.like_tpu, on_cpu)
-    wide = [setting.target.like_tpu and _is_wide(aval) for aval in outward.avals]
+    wide = [
+        setting.target.like_tpu and compat.is_wide(aval) and aval.dtype.kind != "c"
+        for aval in outward.avals
+    ]
     sent = [
         a.update(shape=(*a.shape, 2), dtype=np.uint32) if w else a
         for a, w in zip(outward.avals, wide)

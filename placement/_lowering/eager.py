@@ -34,6 +34,8 @@ def _with_numbers_as_arguments(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
     def lift(atom: Atom) -> Atom:
         if type(atom) is not Literal or not _jaxprs.nbytes(atom.aval):
             return atom
+        if compat.is_wide(atom.aval) and not runtime.Settings.current().x64:
+            return atom  # As an argument it would be narrowed.
         lifted[var := Var(atom.aval)] = atom.val
         return var
 
@@ -81,7 +83,7 @@ def _place(result: np.ndarray, declared: Any, operands: Sequence[Any]) -> Any:
     # A copy, since the body may reuse its buffer and the CPU client may adopt it.
     array = jax.device_put(np.array(result), sharding)
     return (
-        jax.random.wrap_key_data(array, dtype=declared.dtype) if _jaxprs.is_key(declared) else array
+        jax.random.wrap_key_data(array, dtype=declared.dtype) if compat.is_key(declared) else array
     )
 
 

@@ -10,7 +10,7 @@ from placement._compat.jaxprs import Atom, Equation, Jaxpr
 from placement._lowering import agreement, offload
 from placement._lowering.agreement import CLEAR, FLAG, Failing
 from placement._lowering.callback import Setting, callback_p
-from placement._partition import host_form, loops
+from placement._partition import loops
 from placement._partition.ir import Block, HostSegment, Unit
 
 
@@ -26,7 +26,7 @@ class Emitter:
 
     def program(self, block: Block, failing: Failing) -> Jaxpr:
         eqns, _ = self._steps(block, failing, None)
-        return host_form.with_constants(block.invars, block.outvars, eqns)
+        return _jaxprs.with_constants(block.invars, block.outvars, eqns)
 
     def _steps(self, block: Block, failing: Failing, flag: Atom) -> tuple[list[Equation], Atom]:
         eqns: list[Equation] = []
@@ -43,7 +43,7 @@ class Emitter:
         self, invars: Sequence[Atom], outvars: Sequence[Atom], eqns: list[Equation], like: Jaxpr
     ) -> Jaxpr:
         # Some primitives take no constants in their jaxprs, so each is defined by an equation.
-        closed = host_form.with_constants(invars, outvars, eqns)
+        closed = _jaxprs.with_constants(invars, outvars, eqns)
         pairs = zip(closed.constvars, closed.consts)
         constants = [compat.copy_eqn(Literal(c, var.aval), var, self.near) for var, c in pairs]
         return compat.build(invars, closed.outvars, [*constants, *closed.eqns], like=like)

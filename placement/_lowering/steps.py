@@ -48,17 +48,19 @@ def _executable(
     def segment(*buffers: Any) -> list[Any]:
         values = [*buffers[: len(held)], *inward.unpack(jnp, buffers[len(held) :])]
         typed = [
-            jax.random.wrap_key_data(x, dtype=var.aval.dtype) if _jaxprs.is_key(var.aval) else x
+            jax.random.wrap_key_data(x, dtype=var.aval.dtype) if compat.is_key(var.aval) else x
             for x, var in zip(values, jaxpr.invars)
         ]
         outs = [
-            jax.random.key_data(x) if _jaxprs.is_key(var.aval) else _as_array(x, var)
+            jax.random.key_data(x) if compat.is_key(var.aval) else _as_array(x, var)
             for x, var in zip(compat.evaluate(jaxpr, *typed), outvars)
         ]
         return outward.pack(jnp, outs)
 
+    atoms = (atom for eqn in _jaxprs.walk(eqns) for atom in (*eqn.invars, *eqn.outvars))
+    wide = any(compat.is_wide(atom.aval) for atom in atoms)
     key = fingerprint(jaxpr), inward, outward
-    return executables.traced_step(segment, key, [consts[var] for var in held], inward.avals)
+    return executables.traced_step(segment, key, [consts[var] for var in held], inward.avals, wide)
 
 
 def _as_array(value: Any, var: Atom) -> Any:
@@ -75,7 +77,7 @@ def _with_python(body: Jaxpr, consts: dict[Atom, Any], off_thread: bool) -> Step
             return slots[atom]
         number = next(count)
         value = compat.stored(atom.val) if type(atom) is Literal else consts[atom]
-        fixed[number] = np.asarray(value, compat.physical(atom.aval).dtype)
+        fixed[number] = np.array(value, compat.physical(atom.aval).dtype)
         return number
 
     def stage(

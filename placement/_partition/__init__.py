@@ -3,6 +3,7 @@
 | Module | Step |
 | --- | --- |
 | `flatten` | inlines calls and regions, and gives each equation a side |
+| `units`, `python` | group host equations, and say which routes they may take |
 | `loops`, `stream` | move work out of loops, and split large regions |
 | `schedule` | orders the work so that it crosses as seldom as it can |
 | `segments`, `host_form`, `wire` | make each group one program, and lay out what crosses |

@@ -13,7 +13,7 @@ from placement._compat.jaxprs import Atom, Equation, Jaxpr
 from placement._errors import PlacementError
 from placement._marks.python import python_p
 from placement._marks.regions import MARKS, Mark, program_p, progress_p, region_p
-from placement._partition import loops, stream, units
+from placement._partition import loops, python, stream, units
 from placement._partition.ir import Block, Kind, Scope, Unit
 from placement._targets import operations
 from placement._targets.target import Target
@@ -24,34 +24,52 @@ def _join(inner: Any, outer: Any) -> Any:
 
 
 class Flattener:
-    """Copies a jaxpr into units. Every variable is new, and constants become literals."""
+    """Copies a jaxpr into units. No variable is defined twice, and constants become literals."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
         self._needs_work: dict[Jaxpr, bool] = {}
+        self._defined: set[Atom] = set()
+        # Primitives that the device always runs and that hold no jaxpr. Most equations have one.
+        self._ordinary: set[Any] = set()
 
-    def block(self, jaxpr: Jaxpr, scope: Scope, bound: Sequence[Atom | None] = ()) -> Block:
-        """Flatten one jaxpr. Leading inputs with an atom in `bound` read that atom directly."""
+    def block(self, jaxpr: Jaxpr, scope: Scope, operands: Sequence[Atom] = ()) -> Block:
+        """Flatten one jaxpr. Its host work holds the constants among `operands`."""
+        literals = [atom if type(atom) is Literal else None for atom in operands]
+        block = self._unchained(jaxpr, scope, literals)
+        pairs = zip(operands, block.invars)
+        names = {id(atom.val): var for atom, var in pairs if _jaxprs.is_array_literal(atom)}
+        return stream.chained(units.reading_operands(block, names))
+
+    def _unchained(self, jaxpr: Jaxpr, scope: Scope, bound: Sequence[Atom | None]) -> Block:
+        """Leading inputs with an atom in `bound` read that atom directly."""
         invars = [Var(var.aval) for var in jaxpr.invars]
         args = [*(atom or var for atom, var in zip(bound, invars)), *invars[len(bound) :]]
         out: list[Unit] = []
         outvars = self._inline(jaxpr, args, scope, out, None)
-        work, outvars = stream.chained(units.join_runs(out, self.target), outvars)
-        return Block(invars, outvars, work)
+        return Block(invars, outvars, units.join_runs(out, self.target))
 
     def needs_work(self, eqn: Equation) -> bool:
         """Whether there is a mark, a transfer or something the device cannot run in `eqn`."""
+        if eqn.primitive in self._ordinary:
+            return False
         if eqn.primitive in MARKS:
             return True
         if eqn.primitive.name == "compute_on":
             return any(inner.primitive in MARKS for inner in _jaxprs.walk([eqn]))
-        for body in _jaxprs.bodies(eqn, self.target.platform):
+        inside = _jaxprs.bodies(eqn, self.target.platform)
+        if "branches_platforms" in eqn.params:
+            # Left alone, it would take the real platform's branch, and the plan would miss it.
+            inside += _jaxprs.bodies(eqn, self.target.real)
+        for body in inside:
             if body not in self._needs_work:
                 self._needs_work[body] = any(
                     units.is_transfer(inner) or self.needs_work(inner) for inner in body.eqns
                 )
             if self._needs_work[body]:
                 return True
+        if not inside and self.target.always_runs(eqn.primitive):
+            self._ordinary.add(eqn.primitive)
         return self.target.needs_host(eqn)
 
     def _inline(
@@ -61,16 +79,23 @@ class Flattener:
         names.update(
             (v, Literal(c, v.aval)) for v, c in zip(jaxpr.constvars, compat.consts_of(jaxpr))
         )
+        defined, ordinary = self._defined, self._ordinary if scope.mark is None else ()
         for eqn in jaxpr.eqns:
-            info = eqn.source_info
-            if site is not None:
-                info = compat.SourceInfo(
-                    _join(info.traceback, site.traceback), site.name_stack + info.name_stack
-                )
-            invars = [_jaxprs.read(atom, names) for atom in eqn.invars]
-            outvars = [Var(var.aval) for var in eqn.outvars]
-            copy = eqn.replace(invars=invars, outvars=outvars, source_info=info)
-            names.update(zip(eqn.outvars, self._equation(copy, scope, out)))
+            # Copying costs as much as all else in partitioning, so most equations are kept.
+            copy, invars = eqn, [a if type(a) is Literal else names.get(a, a) for a in eqn.invars]
+            if site is not None or not defined.isdisjoint(eqn.outvars):
+                outvars = [Var(var.aval) for var in eqn.outvars]
+                copy = eqn.replace(invars, outvars, source_info=_called_at(eqn.source_info, site))
+            elif invars != eqn.invars:
+                copy = eqn.replace(invars)
+            defined.update(copy.outvars)
+            if copy.primitive in ordinary:
+                out.append(Unit(Kind.DEVICE, [copy], scope))
+                results = copy.outvars
+            else:
+                results = self._equation(copy, scope, out)
+            if results is not eqn.outvars:
+                names.update(zip(eqn.outvars, results))
         return [_jaxprs.read(atom, names) for atom in jaxpr.outvars]
 
     def _equation(self, eqn: Equation, scope: Scope, out: list[Unit]) -> Sequence[Atom]:
@@ -84,10 +109,13 @@ class Flattener:
         elif eqn.primitive is region_p:
             return self._region(eqn, scope, out)
         elif eqn.primitive is python_p:
-            units.add_python(eqn, scope, out)
+            python.add(eqn, scope, out)
         elif call := self._inlinable(eqn, scope):
             if eqn.primitive is program_p:
                 scope = _within(eqn.params["program"], scope)
+                if not eqn.source_info.name_stack.stack:
+                    trace = _join(eqn.source_info.traceback, scope.trace)
+                    return self._inline(*call, dataclasses.replace(scope, trace=trace), out, None)
             return self._inline(*call, scope, out, _site(eqn, eqn.params.get("name")))
         elif scope.on_host and not self._must_cut(eqn, scope):
             out.append(Unit(Kind.TRACED, [eqn], scope))
@@ -144,7 +172,7 @@ class Flattener:
         name, bodies = eqn.primitive.name, _jaxprs.subjaxprs(eqn)
         if name in ("scan", "while"):
             bound = loops.constants(eqn)
-            blocks = [self.block(body, inner, consts) for body, consts in zip(bodies, bound)]
+            blocks = [self._unchained(body, inner, consts) for body, consts in zip(bodies, bound)]
             out += loops.optimize(Unit(Kind.DEVICE, [eqn], scope, blocks), self.target)
             return
         if name == "shard_map":
@@ -156,11 +184,8 @@ class Flattener:
                 blocks = [self.block(bodies[0], inner)]
         else:
             operands = eqn.invars[1:] if name == "cond" else eqn.invars
-            known = name in ("cond", "remat2", "jit")
-            literals = (
-                [atom if type(atom) is Literal else None for atom in operands] if known else []
-            )
-            blocks = [self.block(body, inner, literals) for body in bodies]
+            known = operands if name in ("cond", "remat2", "jit") else ()
+            blocks = [self.block(body, inner, known) for body in bodies]
         out.append(Unit(Kind.DEVICE, [eqn], scope, blocks))
 
     def _moved(self, eqn: Equation, scope: Scope) -> Unit:
@@ -191,6 +216,13 @@ def _absorbs(outer: Mark | None, inner: Mark) -> bool:
 def _within(program: Any, scope: Scope) -> Scope:
     line = program.line or scope.line
     return dataclasses.replace(scope, function=program.name, auto=program.auto, line=line)
+
+
+def _called_at(info: Any, site: Any) -> Any:
+    if site is None:
+        return info
+    traceback = _join(info.traceback, site.traceback)
+    return compat.SourceInfo(traceback, site.name_stack + info.name_stack)
 
 
 def _site(eqn: Equation, name: str | None) -> Any:

@@ -26,34 +26,9 @@ def host_form(
         fenced = [Var(atom.aval) for atom in results]
         out.append(compat.barrier_eqn(results, fenced, out[-1]))
         results = fenced
-    return with_constants(list(names.values()), results, _without_unused_handles(out, results))
-
-
-def with_constants(
-    invars: Sequence[Atom], outvars: Sequence[Atom], eqns: Sequence[Equation]
-) -> Jaxpr:
-    """A closed jaxpr in which each array literal has become one constant."""
-    found: dict[int, tuple[Atom, Any]] = {}
-
-    def named(atom: Atom) -> Atom:
-        if not _is_array_literal(atom):
-            return atom
-        if id(atom.val) not in found:
-            found[id(atom.val)] = Var(atom.aval), atom.val
-        return found[id(atom.val)][0]
-
-    eqns = [
-        eqn.replace(invars=list(map(named, eqn.invars)))
-        if any(map(_is_array_literal, eqn.invars))
-        else eqn
-        for eqn in eqns
-    ]
-    outvars = list(map(named, outvars))
-    return compat.build(invars, outvars, eqns, consts=dict(found.values()))
-
-
-def _is_array_literal(atom: Atom) -> bool:
-    return type(atom) is Literal and bool(getattr(atom.aval, "shape", ()))
+    return _jaxprs.with_constants(
+        list(names.values()), results, _without_unused_handles(out, results)
+    )
 
 
 def _copy(

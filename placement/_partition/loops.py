@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Var
 
 from placement import _jaxprs
 from placement._compat import jaxprs as compat
 from placement._compat.jaxprs import Atom, Equation
-from placement._partition import units
+from placement._partition import stream, units
 from placement._partition.ir import Block, Kind, Unit
 from placement._targets.target import Target
 
@@ -45,10 +45,14 @@ def optimize(loop: Unit, target: Target) -> list[Unit]:
     for block, bound in zip(loop.blocks, constants(eqn)):
         invars = block.invars[len(bound) :]
         steps = _hoist(block.steps, invars, eqn, hoisted) if repeats else block.steps
-        free = _jaxprs.free_variables((e for unit in steps for e in unit.eqns), block.outvars)
-        local = set(invars)
-        consts.append([var for var in free if var not in local])
-        blocks.append(Block([*consts[-1], *invars], block.outvars, steps))
+        arrays = {id(atom.val): atom for atom in bound if _jaxprs.is_array_literal(atom)}
+        names = {key: Var(atom.aval) for key, atom in arrays.items()}
+        block = stream.chained(units.reading_operands(Block(invars, block.outvars, steps), names))
+        free = _jaxprs.free_variables((e for unit in block.steps for e in unit.eqns), block.outvars)
+        local, sources = set(invars), {names[key]: atom for key, atom in arrays.items()}
+        closed_over = [var for var in free if var not in local]
+        consts.append([sources.get(var, var) for var in closed_over])
+        blocks.append(Block([*closed_over, *invars], block.outvars, block.steps))
     if repeats and any(_host_units(blocks)) and (whole := _on_host_whole(loop, target)):
         return [whole]
     return [*hoisted, Unit(Kind.DEVICE, [_with_constants(eqn, consts)], loop.scope, blocks)]
@@ -121,7 +125,9 @@ def _on_host_whole(loop: Unit, target: Target) -> Unit | None:
     names = tuple(dict.fromkeys(name for unit in work for name in unit.names))
     note = f"the whole {loop.eqns[0].primitive.name} runs on the host"
     model = next(iter(fixed.values()), work[0])
-    whole = dataclasses.replace(model, eqns=loop.eqns, scope=loop.scope, names=names, notes=(note,))
+    whole = dataclasses.replace(
+        model, eqns=loop.eqns, scope=loop.scope, names=names, notes=(note,), part=None
+    )
     if found:
         whole.route, (whole.obstacle, whole.reason) = "callback", found
     return whole

@@ -7,7 +7,8 @@ its side gives as many host phases as the longest chain that alternates, and non
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from placement import _jaxprs
+from jax.extend.core import Literal
+
 from placement._compat import effects
 from placement._compat import jaxprs as compat
 from placement._compat.jaxprs import Atom
@@ -51,11 +52,12 @@ def _dependencies(work: Sequence[Unit]) -> Before:
     before: Before = {}
     last_effect: list[Unit] = []
     for unit in work:
-        before[unit] = [maker[var] for var in units.inputs(unit) if var in maker]
-        for eqn in unit.eqns:
-            for var in eqn.outvars:
-                maker[var] = unit
         eqn = unit.eqns[0]
+        reads = units.inputs(unit) if unit.kind is Kind.TRACED else eqn.invars
+        before[unit] = [maker[v] for v in reads if type(v) is not Literal and v in maker]
+        for inner in unit.eqns:
+            for var in inner.outvars:
+                maker[var] = unit
         if eqn.effects and compat.has_side_effect(eqn) and eqn.effects != effects.INEXACT:
             before[unit] += last_effect
             last_effect = [unit]
@@ -68,7 +70,10 @@ def _phases(
     """The earliest phase of each unit: odd or even as `is_odd` says, either if it says `None`."""
     phase: dict[Unit, int] = {}
     for unit in work:
-        earliest = max([phase.get(other, 0) for other in before[unit]], default=0)
+        earliest = 0
+        for other in before[unit]:
+            if phase.get(other, 0) > earliest:
+                earliest = phase[other]
         odd = is_odd(unit)
         phase[unit] = earliest if odd is None else earliest + (earliest % 2 != odd)
     return phase
@@ -89,7 +94,8 @@ def _glue(work: Sequence[Unit], before: Before, target: Target) -> set[Unit]:
     for unit in work:
         if _on_host(unit):
             scale[unit] = units.largest_value(unit.eqns)
-        elif near := [scale[other] for other in before[unit] if other in scale]:
+        elif not scale.keys().isdisjoint(before[unit]):
+            near = [scale[other] for other in before[unit] if other in scale]
             if not units.is_glue(unit, max(near)):
                 continue
             if only_callbacks or not target.obstacle(unit.eqns, unit.scope.devices > 1):
@@ -143,7 +149,10 @@ def _by_route(members: list[Unit], before: Before) -> list[Group]:
         else:
             route.update(dict.fromkeys(group, "compute_on"))
     orders = [_by_phase(_phases(members, before, lambda u, r=r: route[u] == r)) for r in _ROUTES]
-    return [Group(route[run[0]], _traced_together(run, before)) for _, run in min(orders, key=len)]
+    return [
+        Group(route[run[0]] if any(map(_on_host, run)) else None, _traced_together(run, before))
+        for _, run in min(orders, key=len)
+    ]
 
 
 _ROUTES = ("callback", "compute_on")
@@ -153,19 +162,3 @@ def _traced_together(members: list[Unit], before: Before) -> list[Unit]:
     """Order a crossing so that Python bodies cut its traced work into few executables."""
     phase = _phases(members, before, lambda unit: unit.kind is Kind.PYTHON)
     return [unit for _, run in _by_phase(phase) for unit in run]
-
-
-def live(work: Sequence[Unit], results: Sequence[Atom]) -> list[Unit]:
-    """`work` without the equations whose results nothing reads."""
-    needed = set(_jaxprs.variables(results))
-    kept = []
-    for unit in reversed(work):
-        eqns = []
-        for eqn in reversed(unit.eqns):
-            if not needed.isdisjoint(eqn.outvars) or (eqn.effects and compat.has_side_effect(eqn)):
-                needed.update(_jaxprs.variables(eqn.invars))
-                eqns.append(eqn)
-        if eqns:
-            unit.eqns = eqns[::-1]
-            kept.append(unit)
-    return kept[::-1]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Var
+from jax.extend.core import Literal, Var
 
 from placement import _jaxprs
 from placement._compat import jaxprs as compat
@@ -20,9 +20,8 @@ from placement._targets.target import Target
 
 def assemble(block: Block, target: Target) -> Block:
     """Schedule a flattened block, and those inside it."""
-    groups = schedule.schedule(schedule.live(block.steps, block.outvars), target)
-    reads = [_jaxprs.free_variables(e for u in group.units for e in u.eqns) for group in groups]
-    shared = {var for read in reads for var in read}.union(_jaxprs.variables(block.outvars))
+    groups = schedule.schedule(_live(block.steps, block.outvars), target)
+    shared = _read_by_others(groups, block.outvars)
     steps: list[Any] = []
     for group in groups:
         if group.route is not None:
@@ -33,6 +32,20 @@ def assemble(block: Block, target: Target) -> Block:
                 unit.blocks = [assemble(inner, target) for inner in unit.blocks]
             steps.append(unit)
     return Block(block.invars, block.outvars, steps)
+
+
+def _read_by_others(groups: Sequence[schedule.Group], results: Sequence[Atom]) -> set[Atom]:
+    """Of the values that a host group defines, at least those that it must hand on."""
+    shared = set(_jaxprs.variables(results))
+    for group in groups:
+        eqns = [eqn for unit in group.units for eqn in unit.eqns]
+        if group.route is None:
+            shared.update(
+                [atom for eqn in eqns for atom in eqn.invars if type(atom) is not Literal]
+            )
+        else:
+            shared.update(_jaxprs.free_variables(eqns))
+    return shared
 
 
 def _host_steps(work: list[Unit], route: Route, shared: set[Atom], target: Target) -> list[Any]:
@@ -133,3 +146,21 @@ def _reason(work: Sequence[Unit], route: Route, eqns: Sequence[Equation], target
     if moved:
         notes.append(f"moved here to save a crossing: {_few(list(dict.fromkeys(moved)), ', ')}")
     return "; ".join([_few(list(dict.fromkeys(causes)), "; ", 2), *dict.fromkeys(notes)])
+
+
+def _live(work: Sequence[Unit], results: Sequence[Atom]) -> list[Unit]:
+    """`work` without the equations whose results nothing reads."""
+    needed = set(_jaxprs.variables(results))
+    kept = []
+    for unit in reversed(work):
+        for index in range(len(unit.eqns) - 1, -1, -1):
+            eqn = unit.eqns[index]
+            if needed.isdisjoint(eqn.outvars) and not compat.has_side_effect(eqn):
+                unit.eqns = unit.eqns[:index] + unit.eqns[index + 1 :]
+                continue
+            for atom in eqn.invars:
+                if type(atom) is not Literal:
+                    needed.add(atom)
+        if unit.eqns:
+            kept.append(unit)
+    return kept[::-1]

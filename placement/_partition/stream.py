@@ -16,7 +16,7 @@ from placement._compat import jaxprs as compat
 from placement._compat.jaxprs import Atom
 from placement._partition import units
 from placement._partition.groups import Groups
-from placement._partition.ir import Kind, Unit
+from placement._partition.ir import Block, Kind, Unit
 
 # Work on smaller values, such as a step count or a bias, runs first and ties no parts together.
 _LARGE_VALUE = 1 << 20
@@ -37,13 +37,16 @@ def in_parts(work: list[Unit], results: Sequence[Atom]) -> list[Unit]:
     return [*shared, *(dataclasses.replace(unit, part=(region, n)) for n, unit in numbered)]
 
 
-def chained(work: list[Unit], results: Sequence[Atom]) -> tuple[list[Unit], Sequence[Atom]]:
-    """A block's units and results, with barriers between the parts of its streamed regions."""
+def chained(block: Block) -> Block:
+    """`block` with barriers between the parts of its streamed regions."""
+    work, results = list(block.steps), block.outvars
     for region in dict.fromkeys(unit.part[0] for unit in work if unit.part):
         places = [i for i, unit in enumerate(work) if unit.part and unit.part[0] is region]
         before, after = work[: places[0]], work[places[-1] + 1 :]
         runs = itertools.groupby(work[places[0] : places[-1] + 1], lambda unit: unit.part)
         parts = [list(run) for _, run in runs]
+        if len(parts) < 2:
+            continue  # The other parts were hoisted out of a loop, or stayed in it.
         before = _take_producers(parts, before, after, results)
         after = _take_consumers(parts, after)
         # A backward pass yields the last layer's gradient first, and that one can then be freed.
@@ -52,7 +55,7 @@ def chained(work: list[Unit], results: Sequence[Atom]) -> tuple[list[Unit], Sequ
         chain, delayed = _with_barriers(parts, {*_reads(after), *_jaxprs.variables(results)})
         work = [*before, *chain, *(_renamed(unit, delayed) for unit in after)]
         results = [_jaxprs.read(atom, delayed) for atom in results]
-    return work, results
+    return Block(block.invars, results, work)
 
 
 def _reads(work: Sequence[Unit]) -> list[Atom]:

@@ -5,11 +5,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from jax.extend.core import Literal
+
 from placement import _jaxprs, _source
 from placement._compat.jaxprs import Atom, Equation
 from placement._errors import PlacementError
-from placement._marks.python import python_p
-from placement._partition.ir import Kind, Scope, Unit
+from placement._partition.ir import Block, Kind, Scope, Unit
 from placement._targets import operations
 from placement._targets.target import Target
 
@@ -34,6 +35,21 @@ def inputs(unit: Unit) -> list[Atom]:
 
 def outputs(unit: Unit) -> list[Atom]:
     return [var for eqn in unit.eqns for var in eqn.outvars]
+
+
+def reading_operands(block: Block, operands: dict[int, Atom]) -> Block:
+    """`block` with its device work reading variables in place of the literals with these ids.
+
+    Host work holds its constants. On the device, each block's own copy would be compiled in.
+    """
+
+    def read(atom: Atom) -> Atom:
+        return operands.get(id(atom.val), atom) if type(atom) is Literal else atom
+
+    for unit in block.steps if operands else ():
+        if unit.kind is Kind.DEVICE:
+            unit.eqns = [eqn.replace(invars=list(map(read, eqn.invars))) for eqn in unit.eqns]
+    return Block(block.invars, list(map(read, block.outvars)), block.steps)
 
 
 def largest_value(eqns: Sequence[Equation]) -> int:
@@ -94,45 +110,3 @@ def join_runs(units: Sequence[Unit], target: Target) -> list[Unit]:
             joined.append(traced([unit.eqns[0] for unit in run], run[0].scope, target))
             joined[-1].part = run[0].part
     return joined
-
-
-def add_python(eqn: Equation, scope: Scope, out: list[Unit]) -> None:
-    """Append the call of a Python body."""
-    call = eqn.params["call"]
-    line = _source.line_of(eqn.source_info.traceback) or _source.line_of(scope.trace)
-    call.require_rule(line)
-    if call.kind == "tangent":
-        eqn = _as_forward_mode(eqn, out)
-    role = "effect" if call.body.effect else "body" if call.kind == "value" else "derivative rule"
-    unit = Unit(Kind.PYTHON, [eqn], scope, names=(call.body.name,), line=line or call.body.line)
-    unit.route, unit.reason = "callback", f"{call.body.name} is a Python {role}"
-    out.append(unit)
-
-
-def _as_forward_mode(eqn: Equation, out: list[Unit]) -> Equation:
-    """A `tangent` call that was not transposed needs no pullback, and yields the value too."""
-    call = eqn.params["call"]
-    primals, handle, tangents = call.split(eqn.invars)
-    sources = [*range(len(primals)), *range(len(primals) + len(handle), len(eqn.invars))]
-    call, outvars = call.with_operands(sources, handle=False), eqn.outvars
-    before = out[-1].eqns[0] if out and out[-1].kind is Kind.PYTHON else None
-    if before is not None and before.primitive is python_p and before.invars == primals:
-        value = before.params["call"]
-        same = (value.body, value.arguments, value.batch_shape) == (
-            call.body,
-            call.arguments,
-            call.batch_shape,
-        )
-        if (
-            same
-            and value.kind == "value"
-            and not set(before.outvars) & set(_jaxprs.variables(tangents))
-        ):
-            count = len(call.out_types)
-            if before.outvars[count:] in ([], handle):
-                out.pop()
-                call, outvars = (
-                    dataclasses.replace(call, kind="joint"),
-                    [*before.outvars[:count], *outvars],
-                )
-    return eqn.replace(invars=[*primals, *tangents], outvars=outvars, params={"call": call})

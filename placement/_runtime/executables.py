@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from placement._compat import runtime
-from placement._compat.jaxprs import WIDE_DTYPES
 from placement._runtime import clients
 
 # An executable lives as long as a program that calls it.
@@ -17,7 +16,11 @@ _compiled: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDiction
 
 
 def traced_step(
-    fun: Callable[..., Sequence[Any]], key: Hashable, consts: Sequence[Any], avals: Sequence[Any]
+    fun: Callable[..., Sequence[Any]],
+    key: Hashable,
+    consts: Sequence[Any],
+    avals: Sequence[Any],
+    wide: bool,
 ) -> Callable[..., tuple[Any, ...]]:
     """Compile `fun(*consts, *operands)` now, as a function of NumPy operands.
 
@@ -26,10 +29,11 @@ def traced_step(
         key: Equal for functions that are the same, which then compile once.
         consts: Copied to the private client once, and held there.
         avals: The types of the operands.
+        wide: Whether it has 64-bit values, which it may even if the program round it has none.
     """
     sharding = runtime.single_device_sharding(clients.device_at(0))
     settings = runtime.Settings.current()
-    wide = settings.x64 or any(np.dtype(x.dtype).name in WIDE_DTYPES for x in (*consts, *avals))
+    wide = wide or settings.x64
 
     def prepare() -> tuple[Any, list[Any]]:
         settings.apply()

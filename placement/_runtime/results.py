@@ -9,6 +9,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from placement._compat import jaxprs as compat
 from placement._errors import ResultError
 
 _KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
@@ -40,7 +41,7 @@ def as_declared(value: Any, declared: Any, owner: str, leaf: str) -> np.ndarray:
         raise mismatch(got, "Return one array there, or give `returns` that structure.")
     if isinstance(value, jax.core.Tracer):
         raise mismatch("a traced value", "Pass what the body closes over as an argument.")
-    if is_key(declared) or is_key(value):
+    if compat.is_key(declared) or compat.is_key(value):
         if not hasattr(value, "dtype") or (value.shape, value.dtype) != (
             declared.shape,
             declared.dtype,
@@ -70,11 +71,6 @@ def as_declared(value: Any, declared: Any, owner: str, leaf: str) -> np.ndarray:
                 raise mismatch(str(extreme), "It overflows that type: declare a wider one.")
     with np.errstate(over="ignore"):
         return array.astype(declared.dtype)
-
-
-def is_key(value: Any) -> bool:
-    typed = isinstance(value, (jax.Array, jax.ShapeDtypeStruct))
-    return typed and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def leaves_of(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from placement import _source
+from placement._compat import jaxprs as compat
 from placement._errors import ResultError
 from placement._marks.bodies import Call, Type
 from placement._runtime import pullbacks, results
@@ -30,7 +31,7 @@ class Rules:
             [Type(batch + t.shape, t.dtype) for t in types]
             for types in (call.in_types, call.out_types)
         )
-        self.keys = [(i, t.dtype) for i, t in enumerate(call.in_types) if results.is_key(t)]
+        self.keys = [(i, t.dtype) for i, t in enumerate(call.in_types) if compat.is_key(t)]
         self.names = results.leaf_names(call.result_tree, "result") if call.out_types else ()
         self.store = pullbacks.store_of(call.body) if call.handle else None
 
@@ -72,7 +73,7 @@ class Rules:
             return None
         if call.result_tree is None:
             return lambda *primals: (fun(*primals), ())[1]
-        if call.result_tree != jax.tree.structure(0) or results.is_key(self.out_types[0]):
+        if call.result_tree != jax.tree.structure(0) or compat.is_key(self.out_types[0]):
             return lambda *primals: outputs(fun(*primals))
         shape, dtype, ndarray = self.out_types[0].shape, self.out_types[0].dtype, np.ndarray
         scalar = dtype.type if not shape else None

@@ -9,12 +9,6 @@ from placement._compat import effects, runtime
 from placement._runtime import activity, failures, interrupts
 
 
-def begin(program: str) -> None:
-    """Prepare to dispatch `program`. `finish` or `fail` must follow."""
-    effects.forget_earlier_failures()
-    interrupts.listen(program)
-
-
 def finish(program: str, results: Any) -> None:
     """Wait for the program that returned `results`. Inside a trace nothing has run yet."""
     if not runtime.is_staging():
@@ -28,8 +22,8 @@ def finish(program: str, results: Any) -> None:
 def fail(program: str, error: BaseException) -> NoReturn:
     """Raise the host's own exception in place of JAX's, and leave the thread fit for more calls."""
     interrupts.stop(program)
-    while activity.unfinished:
-        activity.unfinished.popitem()[1]()
+    for finish_early in list(activity.unfinished.values()):
+        finish_early()
     if isinstance(error, KeyboardInterrupt):
         interrupts.interrupt(program)
         raise error from None
@@ -46,8 +40,9 @@ def fail(program: str, error: BaseException) -> NoReturn:
 
 
 def run(program: str, dispatch: Callable[[], Any]) -> Any:
-    """All three steps round `dispatch()`."""
-    begin(program)
+    """Call `dispatch`, which starts `program`, and wait for it."""
+    effects.forget_earlier_failures()
+    interrupts.listen(program)
     try:
         results = dispatch()
         finish(program, results)

@@ -93,6 +93,17 @@ class Target:
     def _accelerators(self) -> tuple[str, ...]:
         return tuple(p for p in dict.fromkeys((self.platform, self.real)) if p != "cpu")
 
+    def always_runs(self, primitive: Any) -> bool:
+        """Whether the device runs `primitive` whatever its dtypes and parameters."""
+        return all(
+            lowering.has_lowering(primitive, p)
+            and primitive.name not in ("qr", "svd", "eigh")
+            and (
+                p not in _TABLE_OF or primitive.name not in _table()[_TABLE_OF[p]]["not_on_device"]
+            )
+            for p in self._accelerators
+        )
+
     def needs_host(self, eqn: Equation) -> bool:
         """Whether the device cannot run this one operation, though the host can."""
         return any(

@@ -113,3 +113,22 @@ def test_a_large_region_on_host_memory_runs_part_by_part(mark):
 )
 def test_other_regions_stay_whole(step, params, state):
     assert placement.plan(step, target="tpu")(params, state).crossings == 1
+
+
+def test_a_streamed_region_that_does_not_depend_on_its_loop_runs_once():
+    def build(mark):
+        def f(state, gradients):
+            gradients = [jnp.cumsum(g, axis=0) for g in gradients]
+            add = mark(lambda ws, gs: [w + g for w, g in zip(ws, gs)])
+
+            def step(c, _):
+                first, second, third = add(state, gradients)
+                return jnp.cumsum(c * first + second + third, axis=1) / 1e7, None
+
+            return jax.lax.scan(step, gradients[0], length=2)[0]
+
+        return f
+
+    f = placement.jit(build(on_host))
+    assert f.plan(to_host(LARGE), LARGE).crossings == 3
+    assert_same(f(to_host(LARGE), LARGE), jax.jit(build(lambda f: f))(LARGE, LARGE), 1e-4)

@@ -197,3 +197,16 @@ def test_compute_on_is_refused_where_it_is_unsupported(target):
     for attempt in (f, f.plan):
         with pytest.raises(PlacementError, match=message):
             attempt(jnp.eye(2))
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize("returns_wide", [True, False])
+def test_a_body_may_turn_on_64_bit_types_for_itself(runner, returns_wide):
+    @on_host(via="callback")
+    def nudged(x):
+        with jax.enable_x64(True):
+            wide = x.astype(jnp.float64)
+            change = ((wide + 1e-12) - wide) * 1e12
+            return change if returns_wide else change.astype(jnp.float32)
+
+    np.testing.assert_allclose(RUNNERS[runner](nudged)(X), 1, atol=1e-2)

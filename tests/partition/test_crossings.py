@@ -240,3 +240,34 @@ def test_a_long_chain_needs_no_recursion():
         return x
 
     assert placement.plan(f)(X).crossings == 1
+
+
+def test_glue_between_both_routes_never_makes_a_segment_of_its_own():
+    def build(offload, call):
+        def f(x):
+            for _ in range(3):
+                x = offload(jnp.sin)(x) * 2
+            return call(jnp.add)(x, offload(jnp.sin)(x))
+
+        return f
+
+    f = placement.jit(build(on_host(via="compute_on"), host))
+    assert all(segment.name for segment in f.plan(X).host_segments)
+    assert_same(f(X), build(lambda f: f, lambda f: f)(X))
+
+
+def test_keep_unused_keeps_dead_callbacks_in_the_plan_as_in_the_run():
+    def f(x):
+        return lax.scan(lambda c, _: (c @ M, host(jnp.sin)(c)), x, length=5)[0]
+
+    placed = placement.jit(f, keep_unused=True)
+    assert counted(placed, X)[1] == placed.plan(X).crossings
+
+
+def test_a_rehearsal_takes_the_targets_branch_in_the_plan_as_in_the_run():
+    f = placement.jit(
+        lambda x: lax.platform_dependent(x, cpu=host(jnp.sin), default=jnp.cos), rehearse="tpu"
+    )
+    result, callbacks = counted(f, X)
+    assert_same(result, jnp.cos(X))
+    assert callbacks == f.plan(X).crossings == 0
