@@ -1,8 +1,9 @@
 """`placement.jit`."""
 
+import operator
 import types
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 import jax
 import jax.core
@@ -11,7 +12,7 @@ from placement import _explain
 from placement._api import memory
 from placement._api.options import LATER, Subject, decorator
 from placement._compat import jaxprs as compat
-from placement._compat import runtime
+from placement._compat import runtime, stages
 from placement._marks import leaves, regions
 from placement._plan import Plan
 from placement._runtime import waiting
@@ -19,7 +20,6 @@ from placement._targets import target
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_UNTRACED, _HOLDS_PYTHON = "untraced", "holds Python"
 
 
 class Jitted(Generic[P, R]):
@@ -30,42 +30,37 @@ class Jitted(Generic[P, R]):
         subject.require_flag(auto=auto, block=block)
         subject.require_choice("rehearse", rehearse, target.CHOICES)
         program = regions.Program(subject.name, auto, rehearse, block, subject.line)
-        # Why a call may have to wait. `staged` refers to this and not to `self`, so dropping the
-        # function frees its executables at once.
-        may_block = {_UNTRACED} if block else set()
+        # These closures do not refer to `self`, so dropping it frees its executables at once.
+        blocks = False
 
         def staged(*args: Any, **kwargs: Any) -> Any:
+            nonlocal blocks
             if not runtime.is_staging():
                 return fun(*args, **kwargs)  # Under `disable_jit`, or for `debug_nans`.
             result, jaxpr = _as_program(fun, args, kwargs, program)
-            if block and _HOLDS_PYTHON not in may_block and regions.holds_python(jaxpr):
-                may_block.add(_HOLDS_PYTHON)
+            blocks = blocks or (block and regions.holds_python(jaxpr))
             return result
 
-        self._jitted = jax.jit(subject.dress(staged), **options)
-        self._may_block, self._program, self._options = may_block, program, options
+        jitted = jax.jit(subject.dress(staged), **options)
+
+        def call_and_wait(*args: Any, **kwargs: Any) -> Any:
+            return waiting.run(program.name, lambda: jitted(*args, **kwargs))
+
+        def choose(*args: Any, **kwargs: Any) -> Any:
+            if block and not blocks and not runtime.jit_disabled():
+                jitted.trace(*args, **kwargs)  # The call reuses this trace.
+            return call_and_wait if blocks else None
+
+        self._call = stages.guarded(jitted, choose)
+        self._jitted, self._program, self._options = jitted, program, options
         subject.dress(self)
 
-    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if self._may_block:
-            return self._call_and_wait(args, kwargs)
-        try:
-            result = self._jitted(*args, **kwargs)
-            if self._may_block:  # These arguments reach a Python body, and no earlier ones did.
-                waiting.finish(self._program.name, result)
-        except BaseException as error:
-            if self._may_block:
-                waiting.fail(self._program.name, error)
-            raise
-        return result
+    if TYPE_CHECKING:
 
-    def _call_and_wait(self, args: Any, kwargs: Any) -> Any:
-        if _UNTRACED in self._may_block and not runtime.jit_disabled():
-            self._jitted.trace(*args, **kwargs)  # The call reuses this trace.
-            self._may_block.discard(_UNTRACED)
-        if _HOLDS_PYTHON not in self._may_block:
-            return self._jitted(*args, **kwargs)
-        return waiting.run(self._program.name, lambda: self._jitted(*args, **kwargs))
+        def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+
+    else:
+        __call__ = property(operator.attrgetter("_call"))
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -97,6 +92,7 @@ class Jitted(Generic[P, R]):
 
     def clear_cache(self) -> None:
         """As for `jax.jit`."""
+        stages.clear_guarded(self._call)
         self._jitted.clear_cache()  # pyright: ignore[reportAttributeAccessIssue]
 
 

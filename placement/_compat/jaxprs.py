@@ -11,17 +11,13 @@ from jax._src import (
     compute_on,
     config,
     core,
-    dispatch,
     dtypes,
-    effects,
     linear_util,
     sharding_impls,
     source_info_util,
     util,
 )
 from jax._src.interpreters import partial_eval as pe
-from jax._src.lax import lax
-from jax._src.state import discharge
 
 from placement._compat import meshes
 
@@ -119,19 +115,6 @@ def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:
 def without_hijax(jaxpr: Jaxpr) -> Jaxpr:
     """Expand the hijax calls that JAX leaves for a primitive's own lowering rule to expand."""
     return pe.lower_jaxpr2(jaxpr) if jaxpr.is_high else jaxpr
-
-
-def as_lowered(traced: Any) -> Jaxpr:
-    """The jaxpr of a `Traced` as lowering rules will see it: no hijax, refs or dead code."""
-    jaxpr = traced.lojax.jaxpr
-    if not traced._params["keep_unused"]:
-        live, _ = pe.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-        jaxpr = _CLOSED(live, jaxpr.consts)
-    stateful = (effects.JaxprInputEffect, core.InternalMutableArrayEffect)
-    if any(isinstance(effect, stateful) for effect in jaxpr.effects):
-        jaxpr, _ = lift_consts(jaxpr, lambda value: not is_array(jax.typeof(value)))
-        return discharge.discharge_state(jaxpr)
-    return jaxpr
 
 
 def is_array(aval: Aval) -> bool:
@@ -256,82 +239,8 @@ def collective_axes(eqn: Equation) -> frozenset[Any]:
     return frozenset(e.name for e in eqn.effects if isinstance(e, core.NamedAxisEffect))
 
 
-def _like(
-    eqn: Equation, primitive: Any, ins: Sequence[Atom], outs: Sequence[Atom], **params: Any
-) -> Equation:
-    return core.JaxprEqn(
-        list(ins), list(outs), primitive, params, core.no_effects, eqn.source_info, eqn.ctx
-    )
-
-
-def and_eqns(result: Atom, predicate: Atom, flag: Atom, near: Equation) -> list[Equation]:
-    """`result = predicate & (flag == 0)`, for scalars."""
-    clear = core.Var(result.aval)
-    zero = core.Literal(np.zeros((), flag.aval.dtype), flag.aval)
-    return [
-        _like(near, lax.eq_p, [flag, zero], [clear]),
-        _like(near, lax.and_p, [predicate, clear], [result]),
-    ]
-
-
-def copy_eqn(source: Atom, result: Atom, near: Equation) -> Equation:
-    return _like(near, lax.copy_p, [source], [result])
-
-
-def barrier_eqn(ins: Sequence[Atom], outs: Sequence[Atom], near: Equation) -> Equation:
-    return _like(near, lax.optimization_barrier_p, ins, outs)
-
-
-def transfer_eqn(source: Atom, result: Atom, near: Equation) -> Equation:
-    """A `device_put` into the memory space of `result`."""
-    return _like(
-        near,
-        dispatch.device_put_p,
-        [source],
-        [result],
-        devices=(result.aval.memory_space,),
-        srcs=(None,),
-        copy_semantics=(dispatch.ArrayCopySemantics.REUSE_INPUT,),
-    )
-
-
-def compute_on_eqn(
-    body: Jaxpr, ins: Sequence[Atom], outs: Sequence[Atom], near: Equation
-) -> Equation:
-    """What `compute_on("device_host")` would trace to, without tracing the body again."""
-    return _like(
-        near,
-        compute_on.compute_on_p,
-        ins,
-        outs,
-        jaxpr=body,
-        compute_type="device_host",
-        out_memory_spaces=tuple(var.aval.memory_space for var in outs),
-        compiler_options_json=None,
-    )
-
-
 def user_frames(traceback: Any) -> Iterator[tuple[str, int]]:
     """The files and lines of a traceback that are not JAX's, innermost first."""
     return (
         (frame.file_name, frame.start_line) for frame in source_info_util.user_frames(traceback)
     )
-
-
-def device_count(traced: Any, jaxpr: Jaxpr) -> int:
-    """How many devices a `Traced` would be lowered for."""
-    found = [traced._params["ctx_mesh"], jax.sharding.get_abstract_mesh()]
-    found += [var.aval.sharding.mesh for var in jaxpr.invars if is_array(var.aval)]
-    shardings = [*argument_shardings(traced), *traced._params["out_shardings"]]
-    shardings += [sharding for sharding, _ in dispatch.get_intermediate_shardings(jaxpr.jaxpr)]
-    counts = [s.num_devices for s in shardings if isinstance(s, jax.sharding.Sharding)]
-    return max([1, *counts, *(mesh.size for mesh in found if not mesh.empty)])
-
-
-def argument_shardings(traced: Any) -> list[Any]:
-    """For each argument of a `Traced`, its sharding, or `None` if it has none."""
-    pairs = zip(traced._params["in_shardings"], traced._meta_tys_flat)
-    return [
-        given if isinstance(given, jax.sharding.Sharding) else argument.sharding
-        for given, argument in pairs
-    ]

@@ -7,6 +7,7 @@ import jax
 
 from placement import _jaxprs, _partition
 from placement._compat import jaxprs as compat
+from placement._compat import stages
 from placement._explain import advice
 from placement._explain.summary import Summary
 from placement._marks.regions import MARKS, holds_python, program_p
@@ -21,17 +22,17 @@ def plan_of(
     """Plan what `trace()` returns. With `plain_jit`, it will be lowered by `jax.jit` alone."""
     with jax.disable_jit(False):
         traced = trace()
-        jaxpr = compat.as_lowered(traced)
+        jaxpr = stages.as_lowered(traced)
         # Much of `jax.numpy` is jitted. Without marks, only automatic placement is of interest.
         plain_jit = plain_jit and any(eqn.primitive in MARKS for eqn in _jaxprs.walk(jaxpr.eqns))
-        shardings = compat.argument_shardings(traced)
+        shardings = stages.argument_shardings(traced)
         if target is None:
             chosen = Target.resolve(_platform(shardings), _partition.rehearsal(jaxpr))
         else:
             chosen = Target.resolve(target)
         scope = Scope(
             function=name,
-            devices=compat.device_count(traced, jaxpr),
+            devices=stages.device_count(traced, jaxpr),
             auto=not plain_jit,
             separate=plain_jit or not _has_work_outside_programs(jaxpr, chosen, set()),
         )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from jax.extend.core import Literal, Var
 
 from placement import _jaxprs
+from placement._compat import equations
 from placement._compat import jaxprs as compat
 from placement._compat.jaxprs import Atom, Equation, Jaxpr
 from placement._lowering import agreement, offload
@@ -45,7 +46,7 @@ class Emitter:
         # Some primitives take no constants in their jaxprs, so each is defined by an equation.
         closed = _jaxprs.with_constants(invars, outvars, eqns)
         pairs = zip(closed.constvars, closed.consts)
-        constants = [compat.copy_eqn(Literal(c, var.aval), var, self.near) for var, c in pairs]
+        constants = [equations.copy_eqn(Literal(c, var.aval), var, self.near) for var, c in pairs]
         return compat.build(invars, closed.outvars, [*constants, *closed.eqns], like=like)
 
     def _segment(
@@ -111,7 +112,7 @@ class Emitter:
                 if not predicate.aval.shape and not agreement.collective_axes(eqn):
                     # A failed shard goes on with zeros, which might never end its loop.
                     outvars = [Var(predicate.aval)]
-                    eqns += compat.and_eqns(outvars[0], predicate, inner, eqn)
+                    eqns += equations.and_eqns(outvars[0], predicate, inner, eqn)
             else:
                 eqns, result = self._steps(block, failing, inner)
                 outvars = _inserted(block.outvars, index, result)

@@ -4,8 +4,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from placement import _jaxprs
-from placement._compat import jaxprs as compat
-from placement._compat import lowering
+from placement._compat import equations, lowering
 from placement._compat.jaxprs import Equation
 from placement._partition.ir import HostSegment
 
@@ -27,4 +26,4 @@ def compute_on(segment: HostSegment, near: Equation, platform: str) -> Equation:
     if platform == "cpu" or (symbolic and not any(map(_jaxprs.in_host_memory, avals))):
         ins, outs = list(segment.invars), list(segment.outvars)
         return near.replace(ins, outs, _unannotated_p, {"body": segment.body}, frozenset())
-    return compat.compute_on_eqn(segment.body, segment.invars, segment.outvars, near)
+    return equations.compute_on_eqn(segment.body, segment.invars, segment.outvars, near)

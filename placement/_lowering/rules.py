@@ -9,8 +9,8 @@ from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import mlir
 
 from placement import _partition
+from placement._compat import donation, lowering
 from placement._compat import jaxprs as compat
-from placement._compat import lowering
 from placement._lowering import agreement
 from placement._lowering.callback import Setting
 from placement._lowering.emit import Emitter
@@ -20,7 +20,7 @@ from placement._targets.target import Target
 
 
 def _lower(primitive: Any, ctx: lowering.Context, *args: Any, **params: Any) -> Sequence[Any]:
-    lowering.donate_within_memories(ctx)
+    donation.donate_within_memories(ctx)
     effects = primitive.abstract_eval(*ctx.avals_in, **params)[1]
     rule = functools.partial(_lower_for_one_platform, primitive, params, effects)
     return lowering.per_platform(rule, ctx, effects, args)

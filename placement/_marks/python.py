@@ -11,7 +11,7 @@ from jax.interpreters import batching
 from jax.interpreters import partial_eval as pe
 
 from placement import _source
-from placement._compat import calls, effects, runtime
+from placement._compat import calls, counts, effects, runtime
 from placement._compat import jaxprs as compat
 from placement._compat.jaxprs import Aval
 from placement._marks import leaves
@@ -21,7 +21,7 @@ from placement._marks.bodies import Axis, Body, Call, Type
 class _PythonPrimitive(Primitive):
     def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
         call = params["call"]
-        construct = effects.miscounting_construct() if call.body.effect else None
+        construct = counts.miscounting_construct() if call.body.effect else None
         if construct:
             what = "predicate is" if construct == "cond" else "operands are"
             raise call.error(
@@ -104,7 +104,7 @@ def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], *, call: Call) -
 
 
 def _partial_eval(trace: Any, *tracers: Any, call: Call) -> Any:
-    if call.body.effect and effects.scan_is_hoisting():
+    if call.body.effect and counts.scan_is_hoisting():
         return calls.stage(trace, python_p, tracers, {"call": call})
     return trace.default_process_primitive(python_p, tracers, {"call": call})
 

@@ -10,7 +10,7 @@ import jax
 import jax.core
 
 from placement import _jaxprs, _source
-from placement._compat import calls, effects
+from placement._compat import calls, counts, effects
 from placement._compat import jaxprs as compat
 from placement._errors import PlacementError
 from placement._marks import leaves
@@ -52,7 +52,7 @@ def explaining_refusals() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, PlacementError) or not effects.is_refusal(error):
+        if isinstance(error, PlacementError) or not counts.is_refusal(error):
             raise
         # JAX names no equation, but the rule that refused has the jaxprs among its variables.
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)

@@ -8,6 +8,7 @@ import jax
 from jax.extend.core import Literal, Var
 
 from placement import _jaxprs
+from placement._compat import equations
 from placement._compat import jaxprs as compat
 from placement._compat.jaxprs import Atom, Equation, Jaxpr
 from placement._marks.python import python_p
@@ -24,7 +25,7 @@ def host_form(
     if offloaded and out and results:
         # The TPU and CUDA compilers abort if a result is an operand, or simplifies to one.
         fenced = [Var(atom.aval) for atom in results]
-        out.append(compat.barrier_eqn(results, fenced, out[-1]))
+        out.append(equations.barrier_eqn(results, fenced, out[-1]))
         results = fenced
     return _jaxprs.with_constants(
         list(names.values()), results, _without_unused_handles(out, results)

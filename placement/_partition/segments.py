@@ -1,6 +1,5 @@
 """Turning each scheduled group of host units into a segment."""
 
-import collections
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +8,7 @@ import jax
 from jax.extend.core import Literal, Var
 
 from placement import _jaxprs
+from placement._compat import equations
 from placement._compat import jaxprs as compat
 from placement._compat.jaxprs import Atom, Equation
 from placement._partition import schedule
@@ -67,7 +67,7 @@ def _host_steps(work: list[Unit], route: Route, shared: set[Atom], target: Targe
     segment = HostSegment(
         name=_name(work),
         route=route,
-        reason=_reason(work, route, body.eqns[:-1], target),
+        reason=_reason(work, route, eqns, target),
         line=first.line,
         invars=invars,
         outvars=outvars,
@@ -117,7 +117,7 @@ def _in_device_memory(
     for var in values:
         if _jaxprs.in_host_memory(var.aval):
             copy = Var(var.aval.update(memory_space=jax.memory.Space.Device))
-            transfers.append(compat.transfer_eqn(*((var, copy) if fetch else (copy, var)), near))
+            transfers.append(equations.transfer_eqn(*((var, copy) if fetch else (copy, var)), near))
             var = copy
         replaced.append(var)
     return replaced, transfers
@@ -137,8 +137,9 @@ def _reason(work: Sequence[Unit], route: Route, eqns: Sequence[Equation], target
     if not causes and target.name == "cpu":
         causes = ["on a cpu, compute_on runs everything inline"]
     elif not causes:
-        counts = collections.Counter(eqn.primitive.name for eqn in _jaxprs.walk(eqns))
-        names = sorted(counts, key=lambda name: name in operations.CHEAP)
+        inner = (e for e in _jaxprs.walk(eqns, "cpu") if not _jaxprs.callee(e, "cpu"))
+        found = dict.fromkeys(e.primitive.name for e in inner if not operations.is_annotation(e))
+        names = sorted(found, key=lambda name: name in operations.CHEAP)
         causes = [f"{target.name} supports {_few(names, ', ', 3)} under compute_on"]
     notes = [note for unit in work if unit.kind is not Kind.DEVICE for note in unit.notes]
     glue = [eqn for unit in work if unit.kind is Kind.DEVICE for eqn in unit.eqns]

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from jax.extend.core import Var
 
 from placement import _jaxprs
-from placement._compat import jaxprs as compat
+from placement._compat import equations
 from placement._compat.jaxprs import Atom
 from placement._partition import units
 from placement._partition.groups import Groups
@@ -134,7 +134,7 @@ def _with_barriers(
         names: dict[Atom, Atom] = {}
         if done and reads:
             names = {var: Var(var.aval) for var in (*done, *reads)}
-            barrier = compat.barrier_eqn(list(names), list(names.values()), part[0].eqns[0])
+            barrier = equations.barrier_eqn(list(names), list(names.values()), part[0].eqns[0])
             chain.append(
                 Unit(Kind.DEVICE, [barrier], dataclasses.replace(part[0].scope, mark=None))
             )

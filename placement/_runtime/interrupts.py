@@ -32,18 +32,18 @@ def _relay(signals: socket.socket) -> None:
 
 
 @functools.cache
-def _sender() -> socket.socket:
+def _sender() -> int:
     receiver, sender = socket.socketpair()
     sender.setblocking(False)
     threading.Thread(target=_relay, args=(receiver,), name="placement-signals", daemon=True).start()
-    return sender
+    return sender.detach()  # It stays open for the life of the process.
 
 
 def listen(program: str) -> None:
     """Relay Ctrl-C to `program` until `stop`, unless an event loop has the wakeup descriptor."""
     if _awaited or threading.get_ident() != threading.main_thread().ident:
         return
-    before = signal.set_wakeup_fd(_sender().fileno(), warn_on_full_buffer=False)
+    before = signal.set_wakeup_fd(_sender(), warn_on_full_buffer=False)
     if before == -1:
         _awaited.append(program)
     else:

@@ -9,7 +9,7 @@ from placement._compat import effects, runtime
 from placement._runtime import activity, failures, interrupts
 
 
-def finish(program: str, results: Any) -> None:
+def _finish(program: str, results: Any) -> None:
     """Wait for the program that returned `results`. Inside a trace nothing has run yet."""
     if not runtime.is_staging():
         for leaf in jax.tree.leaves(results):
@@ -19,7 +19,7 @@ def finish(program: str, results: Any) -> None:
     interrupts.stop(program)
 
 
-def fail(program: str, error: BaseException) -> NoReturn:
+def _fail(program: str, error: BaseException) -> NoReturn:
     """Raise the host's own exception in place of JAX's, and leave the thread fit for more calls."""
     interrupts.stop(program)
     for finish_early in list(activity.unfinished.values()):
@@ -45,7 +45,7 @@ def run(program: str, dispatch: Callable[[], Any]) -> Any:
     interrupts.listen(program)
     try:
         results = dispatch()
-        finish(program, results)
+        _finish(program, results)
     except BaseException as error:
-        fail(program, error)
+        _fail(program, error)
     return results

@@ -12,6 +12,7 @@ from jax.extend.core import Var, jaxpr_as_fun
 
 import placement
 from placement import _partition
+from placement._compat import equations, stages
 from placement._compat import jaxprs as compat
 from placement._partition.ir import Scope
 from placement._targets.target import Target
@@ -78,7 +79,7 @@ def compile_as_planned(fun, args, target, checks=0, jit=placement.jit):
 
 
 def _regions_for_gpu(traced):
-    jaxpr = compat.as_lowered(traced)
+    jaxpr = stages.as_lowered(traced)
     target = Target.resolve("gpu", _partition.rehearsal(jaxpr))
     block = _partition.partition(jaxpr, target, Scope(function="program"))
     return [segment for segment in block.segments() if segment.route == "compute_on"]
@@ -86,7 +87,7 @@ def _regions_for_gpu(traced):
 
 def _compile_alone(segment):
     ins, outs = ([Var(v.aval) for v in side] for side in (segment.invars, segment.outvars))
-    eqn = compat.compute_on_eqn(segment.body, ins, outs, segment.units[0].eqns[0])
+    eqn = equations.compute_on_eqn(segment.body, ins, outs, segment.units[0].eqns[0])
     region = jaxpr_as_fun(compat.build(ins, outs, [eqn]))
     results = [shaped(var.aval, "gpu").sharding for var in outs]
     lowered = jax.jit(region, out_shardings=results).lower(*(shaped(v.aval, "gpu") for v in ins))

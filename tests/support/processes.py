@@ -20,7 +20,9 @@ ROOT = Path(__file__).parents[2]
 def _environment(devices, extra):
     env = {**os.environ, "JAX_PLATFORMS": "cpu", **dict(extra)}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
-    env["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={devices}"
+    env["XLA_FLAGS"] = (
+        env.get("XLA_FLAGS", "") + f" --xla_force_host_platform_device_count={devices}"
+    )
     return {name: value for name, value in env.items() if value is not None}
 
 
