@@ -29,7 +29,9 @@ def guarded(jitted: Any, choose: Callable[..., Callable[..., Any] | None]) -> An
 
     statics = jitted._jit_info.static_argnums, jitted._jit_info.static_argnames
     dispatching = pxla.JitGlobalCppCacheKeys(), tree_util.dispatch_registry, pxla.cc_shard_arg
-    return _jax.pjit(jitted.__name__, jitted._fun, miss, *statics, *dispatching)
+    function: Any = _jax.pjit(jitted.__name__, jitted._fun, miss, *statics, *dispatching)
+    function._fun = jitted._fun  # `debug_nans` runs it again to find the operation.
+    return function
 
 
 def clear_guarded(function: Any) -> None:
