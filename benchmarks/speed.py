@@ -80,7 +80,7 @@ def rows(only):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run the cases whose name holds this text")
-    parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument("--json", type=Path, help="also write, or update, the results here")
     parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if child := options.child:
@@ -92,6 +92,10 @@ def main():
         verdict = "" if ratio >= goal else "MISSED"
         print(f"{name:38} {ratio:8.2f}  goal {goal:6.2f}  {verdict:6}  {detail}", flush=True)
         results.append({"case": name, "peer": peer, "goal": goal, "ratio": round(ratio, 3)})
+    if options.json and options.only and options.json.exists():
+        new = {(row["case"], row["peer"]): row for row in results}
+        old = json.loads(options.json.read_text())["results"]
+        results = [new.get((row["case"], row["peer"]), row) for row in old]
     if options.json:
         report = {"jax": jax.__version__, "backend": jax.default_backend(), "results": results}
         options.json.write_text(json.dumps(report, indent=1) + "\n")

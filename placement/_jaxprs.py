@@ -25,6 +25,7 @@ _CALLS = {
     "placement_program": "call_jaxpr",
     "placement_progress": "call_jaxpr",
 }
+_SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 def subjaxprs(eqn: Equation) -> list[Jaxpr]:
@@ -89,7 +90,7 @@ def walk(eqns: Iterable[Equation], platform: str | None = None) -> Iterator[Equa
             stack.pop()
             continue
         yield eqn
-        if not eqn.params:
+        if _SCALARS.issuperset(map(type, eqn.params.values())):
             continue
         for inner in reversed(subjaxprs(eqn) if platform is None else bodies(eqn, platform)):
             if id(inner) not in seen:

@@ -4,22 +4,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from placement import _jaxprs, _source
 from placement._compat import effects, lowering
+from placement._compat import jaxprs as compat
 from placement._errors import PlacementError
 from placement._lowering import steps
 from placement._lowering.agreement import FLAG
-from placement._lowering.carriers import Carrier, carried
 from placement._lowering.devices import Devices
 from placement._marks.python import python_p
 from placement._partition.ir import HostSegment
 from placement._partition.wire import Wire
 from placement._runtime import crossing, pending
 from placement._runtime.activity import Label
+from placement._runtime.rules import Step
 from placement._targets.target import Target
 
 
@@ -74,6 +77,15 @@ def _label(segment: HostSegment, setting: Setting) -> Label:
     return Label(segment.name, segment.line, setting.program, *sizes, timed=timed)
 
 
+def _returning_words(step: Step, wide: Sequence[bool]) -> Step:
+    """On a TPU, JAX narrows 64-bit results by the setting of a thread that is not the caller's."""
+
+    def words(x: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(x).reshape(-1).view(np.uint32).reshape(*x.shape, 2)
+
+    return lambda *xs: tuple(words(x) if split else x for x, split in zip(step(*xs), wide))
+
+
 def _lower(
     ctx: lowering.Context,
     *args: Any,
@@ -87,9 +99,16 @@ def _lower(
     backend = lowering.backend_of(ctx)
     on_cpu = backend.platform == "cpu"
     step = steps.host_function(segment.body, inward, outward, setting.target.like_tpu, on_cpu)
-    arriving = [Carrier.of(aval) for aval in inward.avals]
-    leaving = [Carrier.of(aval, as_words=setting.target.like_tpu) for aval in outward.avals]
-    step, sent = carried(step, arriving, leaving), [carrier.sent for carrier in leaving]
+    wide = [
+        setting.target.like_tpu and compat.is_wide(aval) and aval.dtype.kind != "c"
+        for aval in outward.avals
+    ]
+    sent = [
+        a.update(shape=(*a.shape, 2), dtype=np.uint32) if w else a
+        for a, w in zip(outward.avals, wide)
+    ]
+    if any(wide):
+        step = _returning_words(step, wide)
     label = _label(segment, setting)
     fun = (
         crossing.reporting(step, label, sent, relays) if reports else crossing.raising(step, label)
@@ -98,11 +117,13 @@ def _lower(
         pending.watch(backend)
 
     def cross(*operands: Any) -> list[Any]:
-        packed = inward.pack(jnp, operands[relays:])
-        buffers = [*operands[:relays], *(c.load(x) for c, x in zip(arriving, packed))]
+        buffers = [*operands[:relays], *inward.pack(jnp, operands[relays:])]
         ordered = effects.ORDERED in segment.body.effects
         outs = Devices.of(ctx).call_once(fun, buffers, [*[FLAG] * reports, *sent], ordered)
-        whole = [carrier.unload(x) for carrier, x in zip(leaving, outs[reports:])]
+        whole = [
+            jax.lax.bitcast_convert_type(x, aval.dtype) if split else x
+            for x, aval, split in zip(outs[reports:], outward.avals, wide)
+        ]
         return [*outs[:reports], *outward.unpack(jnp, whole)]
 
     return lowering.lower_untyped(ctx, cross, args)

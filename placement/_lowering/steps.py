@@ -18,15 +18,28 @@ from placement._partition.wire import Wire
 from placement._runtime import bodies, executables, stages
 from placement._runtime.rules import Step
 
+_LARGE_BUFFER = 1 << 20
+
 
 def host_function(body: Jaxpr, inward: Wire, outward: Wire, off_thread: bool, on_cpu: bool) -> Step:
     consts = {var: compat.stored(value) for var, value in zip(body.constvars, body.consts)}
     if not any(eqn.primitive is python_p for eqn in body.eqns):
-        return _executable(body.eqns, body.invars, body.outvars, consts, inward, outward)
+        reused = _reusable(inward, outward)
+        return _executable(body.eqns, body.invars, body.outvars, consts, inward, outward, reused)
     step = _with_python(body, consts, off_thread)
     if not (inward.is_plain and outward.is_plain):
         step = _through_wires(step, inward, outward)
     return stages.taking_ownership(step, in_place=on_cpu)
+
+
+def _reusable(inward: Wire, outward: Wire) -> list[int]:
+    """Large operands with a result of their type. Fresh pages cost more than cheap work on them."""
+    results, reused = outward.avals, []
+    for index, aval in enumerate(inward.avals):
+        if _jaxprs.nbytes(aval) >= _LARGE_BUFFER and aval in results:
+            results.remove(aval)
+            reused.append(index)
+    return reused
 
 
 def _through_wires(step: Step, inward: Wire, outward: Wire) -> Step:
@@ -40,6 +53,7 @@ def _executable(
     consts: dict[Atom, Any],
     inward: Wire,
     outward: Wire,
+    reused: Sequence[int] = (),
 ) -> Step:
     # Constants are arguments, so segments that differ only in them share an executable.
     held = [var for var in _jaxprs.free_variables(eqns, outvars) if var in consts]
@@ -60,7 +74,9 @@ def _executable(
     atoms = (atom for eqn in _jaxprs.walk(eqns) for atom in (*eqn.invars, *eqn.outvars))
     wide = any(compat.is_wide(atom.aval) for atom in atoms)
     key = fingerprint(jaxpr), inward, outward
-    return executables.traced_step(segment, key, [consts[var] for var in held], inward.avals, wide)
+    return executables.traced_step(
+        segment, key, [consts[var] for var in held], inward.avals, wide, reused
+    )
 
 
 def _as_array(value: Any, var: Atom) -> Any:
@@ -99,7 +115,9 @@ def _with_python(body: Jaxpr, consts: dict[Atom, Any], off_thread: bool) -> Step
             continue
         ins = [var for var in _jaxprs.free_variables(run) if var not in consts]
         outs = [var for eqn in run for var in eqn.outvars if var in shared]
-        wires = (Wire.plain([var.aval for var in values]) for values in (ins, outs))
-        program.append(stage(_executable(run, ins, outs, consts, *wires), ins, outs, False))
+        inward, outward = (Wire.plain([var.aval for var in values]) for values in (ins, outs))
+        program.append(
+            stage(_executable(run, ins, outs, consts, inward, outward), ins, outs, False)
+        )
     results = [slot(atom) for atom in body.outvars]
     return stages.in_sequence(program, len(body.invars), fixed, results)

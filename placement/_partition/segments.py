@@ -154,14 +154,17 @@ def _live(work: Sequence[Unit], results: Sequence[Atom]) -> list[Unit]:
     needed = set(_jaxprs.variables(results))
     kept = []
     for unit in reversed(work):
-        for index in range(len(unit.eqns) - 1, -1, -1):
-            eqn = unit.eqns[index]
+        dead = None
+        for eqn in reversed(unit.eqns):
             if needed.isdisjoint(eqn.outvars) and not compat.has_side_effect(eqn):
-                unit.eqns = unit.eqns[:index] + unit.eqns[index + 1 :]
+                dead = dead or set()
+                dead.add(eqn)
                 continue
             for atom in eqn.invars:
                 if type(atom) is not Literal:
                     needed.add(atom)
+        if dead:
+            unit.eqns = [eqn for eqn in unit.eqns if eqn not in dead]
         if unit.eqns:
             kept.append(unit)
     return kept[::-1]

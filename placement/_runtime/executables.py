@@ -21,6 +21,7 @@ def traced_step(
     consts: Sequence[Any],
     avals: Sequence[Any],
     wide: bool,
+    reused: Sequence[int],
 ) -> Callable[..., tuple[Any, ...]]:
     """Compile `fun(*consts, *operands)` now, as a function of NumPy operands.
 
@@ -30,22 +31,38 @@ def traced_step(
         consts: Copied to the private client once, and held there.
         avals: The types of the operands.
         wide: Whether it has 64-bit values, which it may even if the program round it has none.
+        reused: The operands whose memory may hold a result.
     """
     sharding = runtime.single_device_sharding(clients.device_at(0))
     settings = runtime.Settings.current()
     wide = wide or settings.x64
 
+    donated = tuple(len(consts) + index for index in reused)
+
     def prepare() -> tuple[Any, list[Any]]:
         settings.apply()
         with jax.transfer_guard("allow"), jax.enable_x64(wide):
-            compiled = _compiled.get((key, settings))
+            compiled = _compiled.get((key, donated, settings))
             if compiled is None:
                 types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*consts, *avals)]
-                jitted = jax.jit(fun, in_shardings=sharding, out_shardings=sharding)
-                compiled = _compiled[key, settings] = jitted.lower(*types).compile()
-            return compiled, [jax.device_put(np.array(const), sharding) for const in consts]
+                jitted = jax.jit(
+                    fun, in_shardings=sharding, out_shardings=sharding, donate_argnums=donated
+                )
+                compiled = _compiled[key, donated, settings] = jitted.lower(*types).compile()
+            # JAX 0.10 gives a type narrower than a byte a layout that executables refuse, unless
+            # the call itself copies it.
+            return compiled, [
+                np.array(const)
+                if _is_sub_byte(const.dtype)
+                else jax.device_put(np.array(const), sharding)
+                for const in consts
+            ]
 
     # A fresh thread is free of the mesh, the named axes and the trace that this one lowers under.
     with concurrent.futures.ThreadPoolExecutor(1, "placement-compile") as thread:
         compiled, held = thread.submit(prepare).result()
     return runtime.executable_caller(compiled, held, wide)
+
+
+def _is_sub_byte(dtype: Any) -> bool:
+    return dtype.kind == "V" and jax.dtypes.itemsize_bits(dtype) < 8
