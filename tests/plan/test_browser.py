@@ -7,34 +7,11 @@ from itertools import combinations
 
 import pytest
 
-from placement._plan import Plan, Segment
+from placement._plan import Plan
+from tests.support.plans import DEVICE, HOST, PLAN
 
 pytestmark = pytest.mark.browser
 
-HOST = Segment(
-    name="spectrum",
-    side="host",
-    route="callback",
-    reason="eig needs it",
-    path="",
-    source="model.py:12",
-    runs=1,
-    bytes_in=2**20,
-    bytes_out=16,
-    primitives=("eig",),
-)
-DEVICE = replace(HOST, name="device", side="device", route=None, reason="", bytes_in=0, bytes_out=0)
-PLAN = Plan(
-    target="tpu",
-    segments=(DEVICE, HOST),
-    crossings=1,
-    bytes_to_host=2**20,
-    bytes_to_device=16,
-    exact=True,
-    blocks=False,
-    advice=(),
-    _function="radius",
-)
 BUSY = replace(
     PLAN,
     segments=(

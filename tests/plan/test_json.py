@@ -6,32 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from placement._plan import Plan, Segment
+from tests.support import plans
 
 PAGE = Path(__file__).parents[2] / "docs" / "plan-json.md"
 
-HOST = Segment(
-    name="spectrum",
-    side="host",
-    route="callback",
-    reason="eig is not supported under compute_on on tpu",
-    path="",
-    source="model.py:12",
-    runs=1,
-    bytes_in=2**20,
-    bytes_out=16,
-    primitives=("eig",),
-)
-PLAN = Plan(
-    target="tpu",
-    segments=(HOST,),
-    crossings=1,
-    bytes_to_host=2**20,
-    bytes_to_device=16,
-    exact=True,
-    blocks=False,
-    advice=(),
-    _function="radius",
-)
+HOST = replace(plans.HOST, reason="eig is not supported under compute_on on tpu")
+PLAN = replace(plans.PLAN, segments=(HOST,))
 
 
 def test_the_documented_example_is_the_output_to_the_letter():
