@@ -25,7 +25,7 @@ def scan_is_hoisting() -> bool:
     return _frames_since_hoisting() is not None
 
 
-def miscounting_construct() -> str | None:
+def _miscounting_construct() -> str | None:
     """The enclosing construct, if any, in which a hoisting scan would lose count of an effect.
 
     A loop or a custom derivative with known operands is hoisted whatever is in it. A `cond` with
@@ -45,6 +45,17 @@ def miscounting_construct() -> str | None:
             if all(tracer.is_known() for tracer in tracers):
                 return construct
     return None
+
+
+def hoisting_problem() -> str | None:
+    """What to tell the user, if an effect is being handled where a scan would lose count of it."""
+    construct = _miscounting_construct()
+    what = "predicate is" if construct == "cond" else "operands are"
+    return construct and (
+        f"is an effect inside a `{construct}` whose {what} the same in every step of a scan. Under "
+        "`grad`, JAX would not run it once per step. Move the effect out of the "
+        f"`{construct}`, or make that depend on the step."
+    )
 
 
 def is_refusal(error: BaseException) -> bool:

@@ -7,6 +7,9 @@ from typing import Any
 
 from jax._src import callback, dispatch, effects
 
+from placement._compat import counts
+from placement._errors import PlacementError
+
 _logger = logging.getLogger("placement")
 _failures = 0
 _this_thread = threading.local()
@@ -26,6 +29,9 @@ class _Ordered(effects.Effect):
             watch_this_thread()
         if _failures:
             _check_ordered_token()
+        # Behind a `jit` whose trace JAX has cached, this is also all that runs of ours.
+        if problem := counts.hoisting_problem():
+            raise PlacementError(f"An `on_host.effect` call in a jitted function {problem}")
         return id(self)
 
 

@@ -21,15 +21,8 @@ from placement._marks.bodies import Axis, Body, Call, Type
 class _PythonPrimitive(Primitive):
     def bind_with_trace(self, trace: Any, args: Any, avals: Any, params: Any, /) -> Any:
         call = params["call"]
-        construct = counts.miscounting_construct() if call.body.effect else None
-        if construct:
-            what = "predicate is" if construct == "cond" else "operands are"
-            raise call.error(
-                f"is an effect inside a `{construct}` whose {what} the same in every step of a "
-                "scan. Under `grad`, JAX would not run it once per step. Move the effect out of "
-                f"the `{construct}`, or make that depend on the step.",
-                _source.current_line(),
-            )
+        if call.body.effect and (problem := counts.hoisting_problem()):
+            raise call.error(problem, _source.current_line())
         return super().bind_with_trace(trace, args, avals, params)
 
 

@@ -273,3 +273,13 @@ def test_tracing_planning_and_compiling_run_no_effect():
     assert not seen
     settled(compiled, 2)
     assert seen == [1, 2]
+
+
+@pytest.mark.parametrize("construct", [in_cond, in_while, in_custom_vjp])
+def test_a_cached_jit_does_not_hide_an_effect_that_would_be_miscounted(construct):
+    seen, log = logger()
+    helper = jax.jit(lambda x: log(x) or x + 1)
+    placement.jit(jax.grad(in_scan(invariant(helper))))(1.0)
+    assert seen
+    with pytest.raises(placement.PlacementError, match="same in every step of a scan"):
+        placement.jit(jax.grad(in_scan(invariant(construct(helper)))))(1.0)
