@@ -2,10 +2,12 @@
 
 import contextlib
 import logging
+import sys
 import threading
+from types import FrameType
 from typing import Any
 
-from jax._src import callback, dispatch, effects
+from jax._src import callback, config, dispatch, effects
 
 from placement._compat import counts
 from placement._errors import PlacementError
@@ -29,6 +31,8 @@ class _Ordered(effects.Effect):
             watch_this_thread()
         if _failures:
             _check_ordered_token()
+        if config.transfer_guard_host_to_device.value not in (None, "allow"):
+            _make_first_token(sys._getframe(1))
         # Behind a `jit` whose trace JAX has cached, this is also all that runs of ours.
         if problem := counts.hoisting_problem():
             raise PlacementError(f"An `on_host.effect` call in a jitted function {problem}")
@@ -89,6 +93,15 @@ def _check_ordered_token() -> None:
                 token.block_until_ready()  # As JAX does before it dispatches.
             except Exception:
                 _drop_and_log()
+
+
+def _make_first_token(caller: FrameType) -> None:
+    """JAX makes a thread's first token from a NumPy array, which `transfer_guard` would refuse."""
+    tokens = dispatch.runtime_tokens
+    is_missing = not any(effect is ORDERED for effect in tokens.current_tokens)
+    if is_missing and caller.f_code.co_name == "get_token_input":
+        with config.transfer_guard("allow"):
+            tokens.get_token_input(ORDERED, caller.f_locals["devices"])
 
 
 def watch_this_thread() -> None:
