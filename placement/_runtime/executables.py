@@ -1,6 +1,7 @@
 """Compiling traced segments for a private client."""
 
 import concurrent.futures
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -59,9 +60,24 @@ def traced_step(
             ]
 
     # A fresh thread is free of the mesh, the named axes and the trace that this one lowers under.
-    with concurrent.futures.ThreadPoolExecutor(1, "placement-compile") as thread:
-        compiled, held = thread.submit(prepare).result()
+    compiled, held = _on_fresh_thread(prepare)
     return runtime.executable_caller(compiled, held, wide)
+
+
+def _on_fresh_thread(fun: Callable[[], Any]) -> Any:
+    # Not an executor, which takes no work once the main thread has ended.
+    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(fun())
+        except BaseException as error:
+            future.set_exception(error)
+
+    thread = threading.Thread(target=run, name="placement-compile")
+    thread.start()
+    thread.join()
+    return future.result()
 
 
 def _is_sub_byte(dtype: Any) -> bool:

@@ -1,5 +1,6 @@
 """A warning for a crossing that seems stuck. It samples, so crossings read no clock."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -15,7 +16,9 @@ _started = threading.Lock()
 
 def start() -> None:
     if _started.acquire(blocking=False):
-        threading.Thread(target=_watch, name="placement-watchdog", daemon=True).start()
+        # Some Pythons start no thread once the main one has ended.
+        with contextlib.suppress(RuntimeError):
+            threading.Thread(target=_watch, name="placement-watchdog", daemon=True).start()
 
 
 def _watch() -> None:

@@ -1,5 +1,6 @@
 """Running a body on another thread: to be able to give up on it, or to leave a TPU's thread."""
 
+import contextlib
 import ctypes
 import queue
 import sys
@@ -51,7 +52,8 @@ _GIVE_UP = False, None
 def prepare() -> None:
     """Have a worker ready. Some Pythons start no thread at exit, when effects may be pending."""
     if not _idle:
-        _idle.append(_Worker())
+        with contextlib.suppress(RuntimeError):
+            _idle.append(_Worker())
 
 
 def _raise_in(thread: int, error: type[BaseException]) -> None:

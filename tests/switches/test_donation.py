@@ -24,7 +24,8 @@ def test_only_the_donated_argument_is_deleted(mark, jit, option):
     kept, state = jnp.ones(3), jnp.arange(3.0)
     for expected in ([5, 4, 3], [12, 13, 14]):
         donated, state = state, step(kept, state)
-        assert state.tolist() == expected
+        # A copy is read, since on JAX 0.11 reading an array pins it, with or without marks.
+        assert (state + 0).tolist() == expected
         assert (kept.is_deleted(), donated.is_deleted()) == (False, True)
 
 
