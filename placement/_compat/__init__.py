@@ -53,6 +53,15 @@ class _Absent:
     __getattr__ = __getitem__ = __setitem__ = __contains__ = __instancecheck__ = __call__
 
 
+def has(name: str) -> bool:
+    """Whether this JAX has `jax._src.<name>`."""
+    try:
+        pkgutil.resolve_name(f"jax._src.{name}")
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
 def private(feature: Feature, module: str, names: str) -> Any:
     """A namespace with the space-separated `names` of `jax._src.<module>`."""
     found = {}

@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import set_current_trace
 from jax.interpreters import ad
 
-from placement._compat import Feature, jax_is_before, private, tracing
+from placement._compat import Feature, has, private, tracing
 from placement._compat.tracing import Device
 
 _marks = private(Feature.MARKS, "core", "trace_ctx JaxprEqnContext")
@@ -23,7 +23,7 @@ _core = private(
     "eval_trace trace_state trace_state_strong_ref axis_env_state top_axis_env",
 )
 _mesh = private(Feature.MARKS, "mesh", "empty_concrete_mesh get_concrete_mesh")
-_HOME = "config" if jax_is_before(0, 11) else "mesh"
+_HOME = "mesh" if has("mesh.device_context") else "config"
 _meshes = private(Feature.MARKS, _HOME, "abstract_mesh_context_manager device_context")
 _offload = private(Feature.MARKS, "compute_on", "extend_compute_type")
 _pe = private(Feature.MARKS, "interpreters.partial_eval", "DynamicJaxprTrace")

@@ -14,7 +14,7 @@ from jax.extend.core.primitives import closed_call_p
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
-from placement._compat import Feature, equations, installing, jax_is_before, private, tracing
+from placement._compat import Feature, equations, installing, private, tracing
 
 _ad = private(Feature.MARKS, "interpreters.ad", "fancy_transposes primitive_linearizations")
 _linear = private(Feature.PYTHON, "interpreters.ad", "fallback_linearize_rule")
@@ -22,6 +22,7 @@ _checks = private(Feature.MARKS, "core", "custom_typechecks")
 _checkify = private(Feature.MARKS, "checkify", "error_checks jaxpr_to_checkify_jaxpr")
 _pe = private(Feature.MARKS, "interpreters.partial_eval", "new_eqn_recipe EffectHandle")
 _effects = private(Feature.MARKS, "effects", "partial_eval_kept_effects")
+_HAS_CALL_RULES = hasattr(jax.extend.core, "register_call_primitive_rules")
 
 
 def call_primitive(name: str, transposed: dict[str, object] | None = None) -> Primitive:
@@ -34,10 +35,10 @@ def call_primitive(name: str, transposed: dict[str, object] | None = None) -> Pr
     primitive = Primitive(name)
     equations.CALLS[name] = "call_jaxpr"
     with installing(Feature.MARKS, "the rules of call primitives"):
-        if jax_is_before(0, 11):
-            _register_rules(primitive)
-        else:
+        if _HAS_CALL_RULES:
             jax.extend.core.register_call_primitive_rules(primitive)
+        else:
+            _register_rules(primitive)
         _checkify.error_checks[primitive] = functools.partial(_checkify_rule, primitive)
         if transposed:
             is_fancy = primitive in _ad.fancy_transposes
@@ -114,7 +115,7 @@ def _checkify_rule(primitive: Primitive, *args: Any, call_jaxpr: Any, **params: 
 
 # The rest of this file is for JAX 0.10, which has no `register_call_primitive_rules`.
 _old = types.SimpleNamespace()
-if jax_is_before(0, 11):
+if not _HAS_CALL_RULES:
     for _module, _names in {
         "core": "positional_effects",
         "interpreters.ad": "jvp_jaxpr linearize_jaxpr backward_pass",

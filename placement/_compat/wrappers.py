@@ -35,7 +35,16 @@ from jax.extend.mlir import ir
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
-from placement._compat import Feature, effects, equations, installing, private, require, transforms
+from placement._compat import (
+    Feature,
+    effects,
+    equations,
+    has,
+    installing,
+    private,
+    require,
+    transforms,
+)
 from placement._compat.context import Function
 from placement._compat.tracing import Jaxpr, is_key, with_eqns
 
@@ -240,6 +249,8 @@ def keep_in_scans(
             return transforms.stage(trace, pin_p, tracers, params)
         return rule(trace, *tracers, **params)
 
+    if not has("lax.control_flow.loops._scan_known_hoisting"):
+        return
     _wrap(Feature.PYTHON, "lax.control_flow.loops", "_scan_known_hoisting", known_hoisting)
     with installing(Feature.PYTHON, "the rules of `scan`"):
         for table, primitive, wrapper in (
