@@ -19,7 +19,7 @@ import jax.core
 import numpy as np
 
 from placement import _pytrees
-from placement._compat import context, effects, tracing
+from placement._compat import context, dispatch, effects, tracing, transforms
 from placement._host import Body, crossing, pending, queues
 from placement._lower import flag
 from placement._options import Subject
@@ -52,6 +52,7 @@ class Calls:
         answers: dict[Hashable, set[str]] = {}
         queued: set[Body] = set()
         has_effects, needs_flag = False, functools.cache(crossing.must_return_flag)
+        can_seal = not transforms.HIDDEN_EFFECTS.missing
 
         def staged(*args: Any, **kwargs: Any) -> Any:
             nonlocal has_effects
@@ -59,7 +60,8 @@ class Calls:
                 return fun(*args, **kwargs)  # Under `disable_jit`, or for `debug_nans`.
             result, jaxpr = _as_program(fun, args, kwargs, program)
             inside = contents(jaxpr)
-            answers.setdefault(statics(args, kwargs), set()).add(_kind(inside))
+            if (static := statics(args, kwargs)) is not None:
+                answers.setdefault(static, set()).add(_kind(inside))
             queued.update(inside.queued)
             has_effects |= not effects.OURS.isdisjoint(jaxpr.effects)
             if calls := owner():
@@ -68,17 +70,20 @@ class Calls:
             return result
 
         plain = jax.jit(subject.dress(staged), **options)
-        statics = context.static_arguments_of(plain)
+        statics = dispatch.static_arguments_of(plain)
         form = functools.cache(functools.partial(_with_last_result, staged, subject, options))
 
         def call_and_wait(*args: Any, **kwargs: Any) -> Any:
             is_plain = context.is_untransformed()
-            if not is_plain and context.is_staging():
-                return plain(*args, **kwargs)  # Nothing runs yet.
+            if not is_plain:
+                if context.is_staging():
+                    return plain(*args, **kwargs)  # Nothing runs yet.
+                context.EAGER_TRACERS.require()
             if needs_flag():
                 return supervised("flag", form(with_flag), args, kwargs)
             # To find a NaN, JAX would run each of that form's two jits again.
-            if is_plain and has_effects and not (jax.debug_nans.value or jax.debug_infs.value):
+            is_debugging = jax.debug_nans.value or jax.debug_infs.value
+            if is_plain and has_effects and can_seal and not is_debugging:
                 return supervised("marker", form(sealed), args, kwargs)
             return supervised("results", plain, args, kwargs)
 
@@ -101,11 +106,11 @@ class Calls:
                 return lambda *a, **k: supervised("nothing", plain, a, k)
             return call_and_wait if kinds == {"waits"} else None
 
-        self.entry = self._dispatching = context.with_own_dispatch(plain, choose)
+        self.entry = self._dispatching = dispatch.with_own_cache(plain, choose)
         self.plain, self.form, self._answers = plain, form, answers
 
     def clear(self) -> None:
-        context.clear_own_dispatch(self._dispatching)
+        dispatch.clear_own_cache(self._dispatching)
         self.entry = self._dispatching
         self.form.cache_clear()
         self._answers.clear()

@@ -24,7 +24,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from placement._compat import Feature, hooks, require, wrappers
+from placement._compat import hooks, wrappers
 from placement._errors import UncountableEffect
 from placement._jit import Jitted, jit
 from placement._marks import on_device, on_host
@@ -150,11 +150,13 @@ def _exception() -> Finding:
 
 def _hooks() -> Finding:
     """Whether JAX has the private names that we use, and still calls the functions that we wrap."""
-    require(*Feature)
+    if missing := hooks.missing():
+        costs = [f"{name} is missing. {group.cost}" for name, group in missing.items()]
+        return Finding(" ".join(costs), works=False)
     _try_effects()
     _try_shared_constants()
     _try_compiler_options()
-    return Finding(f"all {len(hooks)} are there, and the wrappers work")
+    return Finding(f"all {len(hooks.declared)} are there, and the wrappers work")
 
 
 def _try_shared_constants() -> None:

@@ -31,16 +31,20 @@ class ResultError(PlacementError, ValueError):
     """A Python body returned something other than what it declared."""
 
 
+class HostGradientError(PlacementError, ValueError):
+    """JAX cannot sum a gradient that is in host memory."""
+
+
 class UncountableEffect(PlacementError, NotImplementedError):
     """A transformation would change how often an exact effect runs."""
 
 
 class MissingHook(PlacementError, NotImplementedError):
-    """This JAX lacks a private name that a feature needs."""
+    """This JAX lacks a private name that a construct needs."""
 
     @classmethod
-    def of(cls, feature: str, hooks: list[str], version: str) -> Self:
+    def of(cls, construct: str, hooks: list[str], version: str) -> Self:
         return cls(
-            f"{feature} cannot work on JAX {version}, which lacks {', '.join(hooks)}. Upgrade "
+            f"{construct} cannot work on JAX {version}, which lacks {', '.join(hooks)}. Upgrade "
             "`jax-placement`, or install a version of JAX that its README lists."
         )

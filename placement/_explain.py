@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from placement import _footprint, _jaxprs, _memory, _pytrees
 from placement._advice import Occurrence, Position, advise
-from placement._compat import Feature, equations, lowering, require, tracing
+from placement._compat import equations, lowering, tracing
 from placement._compat.tracing import Atom, Jaxpr
 from placement._errors import PlacementError
 from placement._host.crossing import Supervisor
@@ -48,7 +48,7 @@ def plan(fun: Callable[..., Any], *, target: Name | None = None) -> Callable[...
         (1, 256)
     """
     subject = Subject("placement.plan", fun)
-    require(Feature.PLANS)
+    tracing.PLANS.require()
     subject.require_choice("target", target, CHOICES)
     bound: tuple[Any, ...] = ()
     if isinstance(fun, types.MethodType) and isinstance(fun.__func__, jax.stages.Wrapped):

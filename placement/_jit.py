@@ -10,7 +10,6 @@ import jax.core
 
 from placement import _explain, _memory, _targets
 from placement._calls import Calls
-from placement._compat import Feature, require
 from placement._options import LATER, Subject, decorator
 from placement._plan import Plan
 from placement._primitives import Program
@@ -26,7 +25,6 @@ class Jitted(Generic[P, R]):
         self, fun: Callable[P, R], *, auto: bool, rehearse: str | None, block: bool, **options: Any
     ) -> None:
         subject = Subject("placement.jit", fun)
-        require(Feature.JIT)
         subject.require_flag(auto=auto, block=block)
         subject.require_choice("rehearse", rehearse, _targets.CHOICES)
         program = Program(subject.name, auto, rehearse, block, subject.line)

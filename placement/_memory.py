@@ -6,9 +6,8 @@ import jax
 import jax.core
 
 from placement import _jaxprs, _source
-from placement._compat import context, tracing, wrappers
+from placement._compat import context, tracing
 from placement._errors import PlacementError
-from placement._primitives import name_in
 from placement._pytrees import is_array
 
 Tree = TypeVar("Tree")
@@ -150,21 +149,3 @@ def to_device(tree: Tree) -> Tree:
         'device'
     """
     return _moved(tree, Space.Device)
-
-
-def _closed_over_weight(body: tracing.Jaxpr) -> PlacementError | None:
-    # In a backward pass JAX may have wrapped the primitive, so look for its parameter.
-    marks = [eqn for eqn in _jaxprs.walk(body.eqns) if "mark" in eqn.params]
-    if not marks:
-        return None
-    where = _source.describe(
-        name_in(marks[0].params), _source.line_of(marks[0].source_info.traceback)
-    )
-    return PlacementError(
-        f"The loop that calls {where} closes over an array in host memory, and JAX cannot sum the "
-        "gradient of that over the steps. Fetch it with `to_device` before the loop, or pass a "
-        "stack of weights as the loop's input."
-    )
-
-
-wrappers.on_host_cotangent(_closed_over_weight)

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 from jax.extend.core import DebugInfo
 
 from placement import _source
-from placement._compat import Feature, require
 from placement._errors import OptionTypeError, OptionValueError
 
 F = TypeVar("F")
@@ -21,7 +20,6 @@ class Subject:
     """The function that `mark` is being applied to, for checks whose errors name it."""
 
     def __init__(self, mark: str, fun: Callable[..., Any], name: object = None) -> None:
-        require(Feature.MARKS)
         self.mark, self.fun, self.line = mark, fun, _source.current_line()
         self.name: str = name if isinstance(name, str) else _source.name_of(fun)
         if not callable(fun):

@@ -19,7 +19,7 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
 from placement import _jaxprs, _pytrees
-from placement._compat import Feature, effects, equations, require, tracing
+from placement._compat import effects, equations, tracing, transforms
 from placement._compat.tracing import Jaxpr
 from placement._errors import OptionTypeError
 from placement._host import Body, Call, Type, clients
@@ -59,7 +59,7 @@ def progress(fun: Any = LATER, **tqdm_options: Any) -> Any:
 
 def _with_bars(fun: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
     subject = Subject("placement.progress", fun)
-    require(Feature.CALLBACKS, Feature.PYTHON, Feature.EFFECTS)
+    transforms.TRANSPOSES.require()
     try:
         bars = _Bars(options, subject.line)
     except (KeyError, TypeError, ValueError) as error:

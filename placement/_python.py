@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from placement import _memory, _pytrees
-from placement._compat import Feature, context, require, tracing
+from placement._compat import context, tracing, wrappers
 from placement._compat.tracing import PyTreeDef
 from placement._errors import OptionTypeError, OptionValueError, PlacementError
 from placement._host import Body, Call, Type, clients
@@ -31,7 +31,7 @@ _REMEMBERED = 64
 
 
 def _check_common(subject: Subject, options: dict[str, Any]) -> None:
-    require(Feature.CALLBACKS, Feature.PYTHON)
+    clients.require_hooks()
     vectorized, timeout = options["vectorized"], options["timeout"]
     subject.require_flag(background=options["background"])
     tests = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
@@ -105,7 +105,7 @@ def effect(
 ) -> Function:
     subject = Subject("on_host.effect", fun, name)
     _check_common(subject, options)
-    require(Feature.EFFECTS)
+    wrappers.COUNTS.require()
     subject.require_flag(exact=exact)
     if isinstance(returns, str):
         raise OptionValueError(

@@ -4,7 +4,7 @@ import numbers
 import time
 
 from placement import _source
-from placement._compat import Feature, context, require
+from placement._compat import context, effects
 from placement._errors import HostTimeout, OptionTypeError, OptionValueError, PlacementError
 from placement._host import clients, pending, queues, threads
 
@@ -30,7 +30,7 @@ def wait(timeout: float | None = None) -> None:
         >>> seen
         [7]
     """
-    require(Feature.CALLBACKS)
+    effects.TOKENS.require()
     _check(timeout)
     start = time.monotonic()
 

@@ -1,5 +1,7 @@
+import collections
 import importlib
 import os
+import random
 
 import pytest
 
@@ -40,6 +42,19 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     _run_isolated(pyfuncitem, **marker.kwargs)
     return True
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of each test that is marked `sampled`, mark all but a fixed choice of its cases as slow."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        if marker := item.get_closest_marker("sampled"):
+            cases[item.path.name, item.originalname, *marker.args].append(item)
+    for (_, name, count), some in cases.items():
+        random.Random(name).shuffle(some)
+        for item in some[count:]:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_sessionfinish():

@@ -36,6 +36,7 @@ def placement_command(*args, **env):
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
 
 
+@pytest.mark.slow
 def test_a_healthy_cpu_passes_every_check():
     done = placement_command("doctor")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -67,6 +68,7 @@ def test_a_check_that_takes_too_long_fails():
     assert "did not finish in 0.001 s" in done.stdout
 
 
+@pytest.mark.slow
 def test_nothing_is_tried_where_jax_has_no_backend():
     done = placement_command("doctor", JAX_PLATFORMS="none")
     assert done.returncode == 1
@@ -78,6 +80,7 @@ def test_nothing_is_tried_where_jax_has_no_backend():
     ("args", "message"),
     [((), "required: command"), (("doctor", "--timeout", "0"), "expected seconds, above 0")],
 )
+@pytest.mark.sampled(1)
 def test_a_wrong_command_line_shows_the_usage(args, message):
     done = placement_command(*args)
     assert done.returncode == 2

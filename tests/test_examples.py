@@ -13,12 +13,14 @@ ARGUMENTS = {"eig_loop": [3]}
 
 
 @each_example()
+@pytest.mark.sampled(2)
 def test_example_runs_and_reports(name):
     done = run_script(FOLDER / f"{name}.py", *ARGUMENTS.get(name, []), timeout=240)
     assert done.stdout.strip()
 
 
 @pytest.mark.parametrize("cores", [1, 2])
+@pytest.mark.sampled(1)
 def test_queued_callbacks_finish(cores):
     done = run_script(FOLDER / "no_deadlock.py", cores=cores)
     assert "finished, with 40 callbacks" in done.stdout

@@ -33,6 +33,7 @@ def test_the_doctor_finds_nothing_wrong(on_gpu):
     assert "inline" not in report.stdout
 
 
+@pytest.mark.slow
 def test_without_a_gpu_nothing_is_reported(has_gpu, tmp_path):
     if has_gpu:
         pytest.skip("this machine has a GPU")
@@ -41,6 +42,7 @@ def test_without_a_gpu_nothing_is_reported(has_gpu, tmp_path):
     assert not (tmp_path / "report.md").exists()
 
 
+@pytest.mark.slow
 def test_a_failure_is_reported_with_its_output_and_the_rest_still_run(tmp_path):
     report = tmp_path / "report.md"
     broken = """

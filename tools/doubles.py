@@ -33,7 +33,7 @@ from jax._src import xla_bridge  # noqa: TID251
 from jax._src.interpreters import mlir  # noqa: TID251
 from jax.interpreters import mlir as public_mlir
 
-from placement._compat import lowering
+from placement._compat import lowering, wrappers
 from placement._host import clients, crossing, interrupts
 from placement._targets import Target
 
@@ -59,6 +59,7 @@ def install(kind: str) -> None:
     is_async = kind == "tpu" or os.environ.get("PJRT_GPU_ENABLE_ASYNC_DISPATCH") == "1"
     jax.config.update("jax_cpu_enable_async_dispatch", is_async)
 
+    wrappers.prepare_for_marks()  # The double must see a module as the library leaves it.
     resolve, emit, lower = (
         Target.resolve,
         public_mlir.emit_python_callback,

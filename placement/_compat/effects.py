@@ -2,43 +2,52 @@
 
 from typing import Any, Protocol
 
+import jax
+import jax.experimental
+import jax.extend.core
 from jax.extend.core import Effect
-from jax.interpreters import mlir
 
-from placement._compat import Feature, installing, private
+from placement._compat import hooks, releases
 
-_ALLOWED_IN = "control_flow_allowed_effects custom_derivatives_allowed_effects"
-_allowed = private(Feature.EFFECTS, "effects", f"{_ALLOWED_IN} partial_eval_kept_effects")
-_kinds = private(
-    Feature.EFFECTS, "effects", "ordered_effects shardable_ordered_effects remat_allowed_effects"
+TOKENS = hooks.Group("A Python body, or a region on the callback route,")
+_dispatch = TOKENS.names(
+    "dispatch", "runtime_tokens runtime_tokens.current_tokens runtime_tokens.output_runtime_tokens"
 )
-_callback = private(Feature.EFFECTS, "callback", "_IOEffect")
-_dispatch = private(Feature.CALLBACKS, "dispatch", "runtime_tokens")
+_BUFFERS = hooks.Group(otherwise="The tokens of threads that have ended are kept until exit.")
+_BUFFERS.attributes("jax.extend.core.Token()", jax.extend.core.Token(None), "_buf")
 
 
-class _Ordered(Effect):
+def _effect_of_io_callback(ordered: bool) -> Effect:
+    (call,) = releases.equations_of(
+        lambda _: jax.experimental.io_callback(print, None, ordered=ordered)
+    )
+    (effect,) = call.effects
+    return effect
+
+
+_OrderedIO: Any = type(_effect_of_io_callback(ordered=True))
+
+
+# JAX decides by an effect's class where that is allowed, so ours inherit the rights of its own.
+# A debug effect survives differentiation, and an ordered IO effect works on several devices.
+class _Ordered(jax.debug.OrderedDebugEffect, _OrderedIO):
     def __str__(self) -> str:
         return "OnHostEffect"
 
 
-class _Unordered(Effect):
+class _Unordered(jax.debug.DebugEffect):
     def __str__(self) -> str:
         return "OnHostEffect(exact=False)"
 
 
 ORDERED = _Ordered()
-# JAX refuses to batch a `cond`, or a `while` with a batched predicate, only for its own effect.
-EXACT: frozenset[Effect] = frozenset({ORDERED, _callback._IOEffect})
+# For its own IO effect, JAX refuses to batch a `cond`, to batch the predicate of a `while`, and to
+# differentiate a `remat`. All three would change how often an exact effect runs.
+EXACT: frozenset[Effect] = frozenset({ORDERED, _effect_of_io_callback(ordered=False)})
 INEXACT: frozenset[Effect] = frozenset({_Unordered()})
 OURS = INEXACT | {ORDERED}
-
-with installing(Feature.EFFECTS, "the tables of effects"):
-    for _table in (mlir.lowerable_effects, *vars(_allowed).values()):
-        _table.add_type(_Ordered)
-        _table.add_type(_Unordered)
-    _kinds.ordered_effects.add_type(_Ordered)
-    _kinds.shardable_ordered_effects.add_type(_Ordered)
-    _kinds.remat_allowed_effects.add_type(_Unordered)
+# All that our own equations can have.
+OF_MARKS = EXACT | INEXACT
 
 
 class Token(Protocol):
@@ -74,7 +83,9 @@ def has_tokens() -> bool:
 
 
 def is_settled(token: Any) -> bool:
-    """Whether the program of a token in `by_effect` has ended, one way or the other."""
+    """Whether the program of a token in `by_effect` is known to have ended, well or badly."""
+    if _BUFFERS.missing:
+        return False
     buffer = token._buf
     try:
         return buffer.is_ready()

@@ -1,6 +1,7 @@
 """What JAX calls its primitives and their parameters. No other module spells these names."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,18 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Primitive, Var, jaxprs_in_params, no_effects
 
-from placement._compat import Feature, effects, jax_is_before, private, tracing
+from placement._compat import effects, hooks, releases, tracing
 from placement._compat.tracing import Atom, Jaxpr, array_type
 
-_core = private(
-    Feature.MARKS, "core", "NamedAxisEffect InternalMutableArrayEffect extend_axis_env_nd"
-)
-_effects = private(Feature.MARKS, "effects", "JaxprInputEffect")
-_config = private(Feature.MARKS, "config", "_check_vma")
-_dispatch = private(Feature.MARKS, "dispatch", "ArrayCopySemantics")
-_shardings = private(Feature.MARKS, "sharding_impls", "UNSPECIFIED UnspecifiedValue")
-_sources = private(Feature.MARKS, "source_info_util", "Transform")
-_trees = None if jax_is_before(0, 11) else private(Feature.MARKS, "flattree", "pack nones")
+_KINDS = hooks.Group("A marked program with a `Ref`, a collective or one of JAX's effects")
+_core = _KINDS.names("core", "NamedAxisEffect InternalMutableArrayEffect")
+_effects = _KINDS.names("effects", "JaxprInputEffect")
+_axes = hooks.Group("A `shard_map` in a marked program").names("core", "extend_axis_env_nd")
+if not releases.SCANS_HAVE_COUNTS:
+    _trees = hooks.Group("A `scan` that has to be rewritten").names("flattree", "pack nones")
 
 T = TypeVar("T")
 
@@ -202,9 +200,8 @@ def pins_shardings(eqn: JaxprEqn) -> bool:
         return False
     shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
     layouts = (*eqn.params["in_layouts"], *eqn.params["out_layouts"])
-    return any(layout is not None for layout in layouts) or any(
-        not isinstance(sharding, _shardings.UnspecifiedValue) for sharding in shardings
-    )
+    has_layout = any(layout is not None for layout in layouts)
+    return has_layout or any(isinstance(given, jax.sharding.Sharding) for given in shardings)
 
 
 def is_annotation(eqn: JaxprEqn) -> bool:
@@ -224,32 +221,35 @@ def is_bound_to_device(eqn: JaxprEqn) -> bool:
     )
 
 
+def _is_named_axis(effect: object) -> bool:
+    return effect not in effects.OF_MARKS and isinstance(effect, _core.NamedAxisEffect)
+
+
 def has_side_effect(eqn: JaxprEqn) -> bool:
     """True for effects other than the use of a named axis, which JAX also tracks as one."""
-    return any(not isinstance(effect, _core.NamedAxisEffect) for effect in eqn.effects)
+    return not all(map(_is_named_axis, eqn.effects))
 
 
 def is_on_ref(effect: object) -> bool:
-    return isinstance(effect, (_effects.JaxprInputEffect, _core.InternalMutableArrayEffect))
+    kinds = _effects.JaxprInputEffect, _core.InternalMutableArrayEffect
+    return effect not in effects.OF_MARKS and isinstance(effect, kinds)
 
 
 def has_outside_effect(eqn: JaxprEqn) -> bool:
     """True for side effects other than those on a `Ref`, which stay inside the program."""
-    return any(not (is_on_ref(e) or isinstance(e, _core.NamedAxisEffect)) for e in eqn.effects)
+    return any(not (is_on_ref(effect) or _is_named_axis(effect)) for effect in eqn.effects)
 
 
 def is_backward(eqn: JaxprEqn) -> bool:
     """Whether transposition made `eqn`."""
-    entries = eqn.source_info.name_stack.stack
-    return any(isinstance(e, _sources.Transform) and e.name == "transpose" for e in entries)
+    return "transpose(" in str(eqn.source_info.name_stack.extend("operation"))
 
 
 def collective_axes(eqn: JaxprEqn) -> frozenset[str]:
     """The named axes along which the shards wait for each other in this one operation."""
     if eqn.primitive.name == "axis_index" or any(jaxprs_in_params(eqn.params)):
         return frozenset()
-    effects = list[Any](eqn.effects)
-    return frozenset(e.name for e in effects if isinstance(e, _core.NamedAxisEffect))
+    return frozenset(effect.name for effect in list[Any](eqn.effects) if _is_named_axis(effect))
 
 
 def precision(eqn: JaxprEqn) -> object:
@@ -433,10 +433,10 @@ class Loop:
         params = self.eqn.params
         if not self.is_scan:
             counts = params["cond_nconsts"], params["body_nconsts"], len(self.eqn.outvars)
-        elif _trees:
-            counts = 0, *map(len, params["ft_in"].unpack()[:2])
-        else:
+        elif releases.SCANS_HAVE_COUNTS:
             counts = 0, params["num_consts"], params["num_carry"]
+        else:
+            counts = 0, *map(len, params["ft_in"].unpack()[:2])
         a, b, c = counts[0], sum(counts[:2]), sum(counts)
         return list(operands[:a]), list(operands[a:b]), list(operands[b:c]), list(operands[c:])
 
@@ -460,7 +460,7 @@ class Loop:
     def scan_params(self, consts: int, carry: int) -> dict[str, Any]:
         """The parameters of the same scan with other numbers of constants and carries."""
         params = self.eqn.params
-        if not _trees:
+        if releases.SCANS_HAVE_COUNTS:
             return {**params, "num_consts": consts, "num_carry": carry}
         xs, ys = params["ft_in"].unpack()[2], params["ft_out"].unpack()[1]
         ft_in = _trees.pack((_trees.nones(consts), _trees.nones(carry), xs))
@@ -502,8 +502,16 @@ def inside(eqn: JaxprEqn) -> Iterator[None]:
         yield
         return
     view = ShardMap(eqn)
-    with _core.extend_axis_env_nd([*view.sizes.items()]), _config._check_vma(view.tracks_variation):
+    axes = _axes.extend_axis_env_nd([*view.sizes.items()])
+    with axes, tracing.tracking_variation(view.tracks_variation):
         yield
+
+
+@functools.cache
+def _unspecified_sharding() -> object:
+    """What a `jit` has among its shardings where the user gave none."""
+    (call,) = releases.equations_of(jax.jit(jax.lax.sin))
+    return call.params["in_shardings"][0]
 
 
 def with_one_more_value(eqn: JaxprEqn) -> tuple[dict[str, Any], int, int]:
@@ -517,7 +525,7 @@ def with_one_more_value(eqn: JaxprEqn) -> tuple[dict[str, Any], int, int]:
         return Loop(eqn).scan_params(consts, carry + 1), consts + carry, carry
     per_value = {
         JIT: {
-            **dict.fromkeys(("in_shardings", "out_shardings"), _shardings.UNSPECIFIED),
+            **dict.fromkeys(("in_shardings", "out_shardings"), _unspecified_sharding()),
             **dict.fromkeys(("in_layouts", "out_layouts")),
             "donated_invars": False,
         },
@@ -546,8 +554,13 @@ def barrier(ins: Sequence[Atom], outs: Sequence[Var], beside: JaxprEqn) -> Jaxpr
     return make(jax.lax.optimization_barrier_p, ins, outs, beside)
 
 
+@functools.cache
+def _params_of_transfer() -> dict[str, Any]:
+    (move,) = releases.equations_of(lambda x: jax.device_put(x, jax.memory.Space.Host))
+    return move.params
+
+
 def transfer(source: Atom, result: Var, beside: JaxprEqn) -> JaxprEqn:
     """A `device_put` into the memory space of `result`."""
-    to, semantics = array_type(result).memory_space, _dispatch.ArrayCopySemantics.REUSE_INPUT
-    params = {"devices": (to,), "srcs": (None,), "copy_semantics": (semantics,)}
+    params = {**_params_of_transfer(), "devices": (array_type(result).memory_space,)}
     return make(jax.lax.device_put_p, [source], [result], beside, **params)

@@ -15,34 +15,32 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from placement._compat import Feature, context, effects, jax_is_before, private, tracing
+from placement._compat import context, effects, hooks, tracing
 from placement._compat.tracing import Jaxpr
 
-_mlir = private(
-    Feature.MARKS, "interpreters.mlir", "_lowerings _platform_specific_lowerings lower_per_platform"
+_rules = hooks.Group("Deciding what runs where").names(
+    "interpreters.mlir", "_lowerings _platform_specific_lowerings"
 )
-_calls = private(
-    Feature.COMPUTE_ON,
-    "interpreters.mlir",
-    "call_lowering wrap_with_layout_op wrap_with_memory_kind",
+_exports = hooks.Group("An export for several platforms").names(
+    "interpreters.mlir", "lower_per_platform"
 )
-_core = private(Feature.COMPUTE_ON, "core", "mem_space_to_kind")
-_annotations = private(Feature.CALLBACKS, "interpreters.mlir", "set_sharding")
-_callback = private(Feature.CALLBACKS, "callback", "_callback_op_sharding")
-_jaxlib = private(Feature.CALLBACKS, "lib._jax", "CompileOnlyPyClient")
-
-# Before 0.11, XLA aborts on an effect token inside nested `shard_map`s.
-TOKENS_CAN_NEST = not jax_is_before(0, 11)
-# Before 0.11, the compiler gathers a sharded array to constrain its layout.
-LAYOUTS_CAN_BE_SHARDED = not jax_is_before(0, 11)
+_calls = context.COMPUTE_ON.names(
+    "interpreters.mlir", "call_lowering wrap_with_layout_op wrap_with_memory_kind"
+)
+_annotations = hooks.Group("A callback in a `shard_map` on a TPU").names(
+    "interpreters.mlir", "set_sharding"
+)
+_SHARDINGS = hooks.Group("A callback on several devices, or on a TPU,")
+_callback = _SHARDINGS.names("callback", "_callback_op_sharding")
+_jaxlib = hooks.Group("A callback under a jit").names("lib._jax", "CompileOnlyPyClient")
 
 Context = mlir.LoweringRuleContext
 Values = Sequence[ir.Value]
 
 
 def has_lowering(primitive: Primitive, platform: str) -> bool:
-    specific = _mlir._platform_specific_lowerings.get(platform, ())
-    return primitive in specific or primitive in _mlir._lowerings
+    specific = _rules._platform_specific_lowerings.get(platform, ())
+    return primitive in specific or primitive in _rules._lowerings
 
 
 def platform_of(ctx: Context) -> str:
@@ -133,7 +131,7 @@ def per_platform(rule: Callable[..., Values], ctx: Context, found: Effects, args
         return rule(ctx, *args)
     rules = {platform: functools.partial(rule) for platform in platforms}
     inner = ctx.replace(avals_out=list(ctx.avals_out))
-    outs = _mlir.lower_per_platform(inner, "placement", rules, None, found, *args)
+    outs = _exports.lower_per_platform(inner, "placement", rules, None, found, *args)
     ctx.tokens_out = inner.tokens_out
     return outs
 
@@ -153,6 +151,13 @@ def lower_untyped(ctx: Context, fun: Callable[..., Sequence[Any]], args: Values)
     return _with_result_shardings(ctx, outs)
 
 
+def _sharding_of_callback(ctx: Context, results: Sequence[AbstractValue]) -> Any:
+    is_alone = device_count(ctx) == 1 and not manual_axes(ctx) and platform_of(ctx) != "tpu"
+    if _SHARDINGS.missing and is_alone:
+        return None
+    return _callback._callback_op_sharding(ctx.module_context.axis_context, None, results)
+
+
 def emit_callback(
     ctx: Context, fun: context.Function, direct: context.Function, args: Values, ordered: bool
 ) -> Values:
@@ -161,7 +166,7 @@ def emit_callback(
     `fun` must return a tuple of NumPy arrays with exactly the shapes and dtypes of the results.
     A CPU or GPU calls `direct` in its place, which also passes a token through if it is `ordered`.
     """
-    module, sharding_for = ctx.module_context, _callback._callback_op_sharding
+    module = ctx.module_context
     outs, token, wrapper = mlir.emit_python_callback(
         ctx,
         fun,
@@ -171,13 +176,13 @@ def emit_callback(
         ctx.avals_out,
         has_side_effect=True,  # So XLA neither drops nor merges calls, and plans count them.
         returns_token=True,  # On a TPU, this makes the program wait for a call without results.
-        sharding=sharding_for(module.axis_context, None, ctx.avals_out),
+        sharding=_sharding_of_callback(ctx, ctx.avals_out),
     )
     outs = list[Any](outs)
     if wrapper is None and manual_axes(ctx):
         # On a TPU, JAX annotates every result as if it had the rank of the first.
         for out, aval in zip(outs, ctx.avals_out):
-            pair = sharding_for(module.axis_context, None, [aval, aval.update(shape=())])
+            pair = _sharding_of_callback(ctx, [aval, aval.update(shape=())])
             _annotations.set_sharding(module, out.owner, pair)
     if wrapper is not None:
         # On CPU and GPU, JAX registers `fun` inside a wrapper that checks its results again and
@@ -216,5 +221,5 @@ def row_major(ctx: Context, value: ir.Value, aval: AbstractValue) -> ir.Value:
 
 def in_its_memory(ctx: Context, value: ir.Value, aval: ShapedArray) -> ir.Value:
     """`value`, annotated with the memory that its type names."""
-    kind = _core.mem_space_to_kind(aval.memory_space)
+    kind = "pinned_host" if aval.memory_space == jax.memory.Space.Host else "device"
     return _calls.wrap_with_memory_kind(ctx.module_context, value, kind, aval)

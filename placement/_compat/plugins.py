@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 
-from placement._compat import Feature, private, require
+from placement._compat import hooks
 
-_jaxlib = private(Feature.LAPACK, "lib.lapack", "registrations")
+_jaxlib = hooks.Group("LAPACK under `compute_on`").names("lib.lapack", "registrations")
 _FFI_EXTENSION = 5
 
 
@@ -91,7 +91,6 @@ def _ffi_extension(address: int) -> _Ffi | None:
 
 def register_lapack() -> str:
     """Register the kernels with the CUDA plugin. Returns what kept it from that, or nothing."""
-    require(Feature.LAPACK)
     if not (plugins := set(_loaded_plugins())):
         return "JAX has not loaded its CUDA plugin"
     for address in plugins - _registered:

@@ -9,12 +9,12 @@ import jax.core
 import numpy as np
 from jax.core import AbstractValue, ShapedArray
 from jax.extend import linear_util
-from jax.extend.core import ClosedJaxpr, DebugInfo, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, DebugInfo, JaxprEqn, Literal, Var, find_top_trace
 from jax.extend.core import Jaxpr as OpenJaxpr
 from jax.interpreters import ad
 from jax.interpreters import partial_eval as pe
 
-from placement._compat import Feature, private
+from placement._compat import effects, hooks, releases
 
 if TYPE_CHECKING:
     # JAX exports these classes as variables, which a type checker cannot use.
@@ -26,14 +26,33 @@ if TYPE_CHECKING:
 else:
     Device, PyTreeDef = jax.Device, jax.tree_util.PyTreeDef
 
-_core = private(Feature.MARKS, "core", "physical_aval auto_insert_reshard trace_ctx")
-_config = private(Feature.MARKS, "config", "_check_vma")
-_pe = private(Feature.MARKS, "interpreters.partial_eval", "make_jaxpr_effects lower_jaxpr2")
-_sources = private(Feature.MARKS, "source_info_util", "user_frames")
-_util = private(Feature.MARKS, "util", "weakref_cache_key_types")
-_state = private(Feature.PLANS, "state.discharge", "discharge_state")
-_dispatch = private(Feature.PLANS, "dispatch", "get_intermediate_shardings")
-private(Feature.PLANS, "stages", "Traced._params Traced._meta_tys_flat")
+_keys = hooks.Group("A PRNG key in a marked program").names("core", "physical_aval")
+_hijax = hooks.Group("A hijax primitive in a marked program").names(
+    "interpreters.partial_eval", "lower_jaxpr2"
+)
+_pe = hooks.Group("A marked program with a `Ref`, a collective or one of JAX's effects").names(
+    "interpreters.partial_eval", "make_jaxpr_effects"
+)
+
+VARIATION = hooks.Group("A mark on a mesh")
+_core = VARIATION.names("core", "auto_insert_reshard")
+_config = VARIATION.names("config", "_check_vma")
+
+_LINES = hooks.Group(otherwise="Plans and errors give the line of a mark, not that of its call.")
+_sources = _LINES.names("source_info_util", "user_frames")
+
+_NAMES = hooks.Group(otherwise="JAX's errors under `placement.jit` name no function or argument.")
+_NAMES.attributes("jax.core.Trace()", releases.trace_under(lambda fun: fun), "frame.debug_info")
+
+_CACHES = hooks.Group(otherwise="JAX's caches keep marked functions alive for longer.")
+_util = _CACHES.names("util", "weakref_cache_key_types")
+
+PLANS = hooks.Group("`placement.plan`")
+PLANS.names("stages", "Traced._params Traced._meta_tys_flat")
+_dispatch = PLANS.names("dispatch", "get_intermediate_shardings")
+_state = hooks.Group("The plan of a program with a `Ref`").names(
+    "state.discharge", "discharge_state"
+)
 
 # Before JAX 0.11, a jaxpr with constants and one without are of two classes. Both have `invars`,
 # `outvars`, `eqns`, `constvars` and `effects`, so the package treats them as one.
@@ -49,7 +68,7 @@ _SEGMENT = DebugInfo("placement", "segment", None, None)
 
 def weakly_cached(cls: type[T]) -> type[T]:
     """Keep JAX's caches from holding equation parameters of this class, and their closures."""
-    if isinstance(_util.weakref_cache_key_types, set):
+    if not _CACHES.missing:
         _util.weakref_cache_key_types.add(cls)
     return cls
 
@@ -68,7 +87,10 @@ def constants(jaxpr: Jaxpr) -> dict[Var, Any]:
 
 def origin_of_enclosing_jit(arguments: int) -> DebugInfo:
     """How JAX describes the `jit` being traced, so that errors name the user's arguments."""
-    info = getattr(getattr(_core.trace_ctx.trace, "frame", None), "debug_info", _SEGMENT)
+    frame = getattr(find_top_trace(()), "frame", None)
+    if frame is None or _NAMES.missing:
+        return _SEGMENT
+    info = frame.debug_info
     names = info.arg_names if info.arg_names and len(info.arg_names) == arguments else None
     return info._replace(arg_names=names, result_paths=None)
 
@@ -84,9 +106,11 @@ def build(
 ) -> Jaxpr:
     """A closed jaxpr, or an open one if `like` is open."""
     constvars = list(consts or ())
-    effects = _pe.make_jaxpr_effects(constvars, invars, outvars, eqns)
+    found = {effect for eqn in eqns for effect in eqn.effects}
+    if not found <= effects.OF_MARKS:
+        found = _pe.make_jaxpr_effects(constvars, invars, outvars, eqns)
     is_high = like is not None and like.is_high
-    jaxpr = OpenJaxpr(constvars, invars, outvars, eqns, effects, info, is_high)
+    jaxpr = OpenJaxpr(constvars, invars, outvars, eqns, found, info, is_high)
     if like is not None and not isinstance(like, ClosedJaxpr):
         return jaxpr
     return ClosedJaxpr(jaxpr, list((consts or {}).values()))
@@ -138,7 +162,7 @@ def without_hijax(jaxpr: Jaxpr) -> Jaxpr:
     # It may come from a 64-bit region of a 32-bit program.
     values = (*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars))
     with jax.enable_x64(jax.enable_x64.value or any(is_wide(var.aval) for var in values)):
-        return _pe.lower_jaxpr2(jaxpr)
+        return _hijax.lower_jaxpr2(jaxpr)
 
 
 def is_array(aval: AbstractValue) -> "TypeIs[ShapedArray]":
@@ -164,7 +188,9 @@ def physical(aval: AbstractValue) -> ShapedArray:
 
 def stored_type(aval: AbstractValue) -> ShapedArray:
     """The array that stores `aval`, with its sharding."""
-    return _core.physical_aval(aval)
+    if is_array(aval) and isinstance(aval.dtype, np.dtype):
+        return aval
+    return _keys.physical_aval(aval)
 
 
 def is_key(typed: object) -> bool:
@@ -186,12 +212,19 @@ def is_memory_mismatch(error: ValueError) -> bool:
 
 def stored(value: Any) -> np.ndarray:
     """The NumPy form of a concrete value, or of its words, with no operation on its device."""
-    return np.asarray(getattr(value, "_base_array", value))
+    if is_key(value):
+        with jax.core.eval_context():
+            value = jax.random.key_data(value)
+    return np.asarray(value)
 
 
 def map_words(fun: Callable[[jax.Array], jax.Array], key: Any) -> jax.Array:
     """A concrete key with `fun` applied to its words, and no other operation on any device."""
-    return type(key)(key._impl, fun(key._base_array))
+    with jax.core.eval_context():
+        words = jax.random.key_data(key)
+    words = fun(words)
+    with jax.core.eval_context():
+        return jax.random.wrap_key_data(words, dtype=key.dtype)
 
 
 def varying_axes(aval: AbstractValue) -> frozenset[str]:
@@ -199,9 +232,16 @@ def varying_axes(aval: AbstractValue) -> frozenset[str]:
     return aval.mat.varying if is_array(aval) else frozenset()
 
 
+def tracking_variation(is_on: bool) -> contextlib.AbstractContextManager[object]:
+    """Trace as inside a `shard_map` with that value of `check_vma`."""
+    return _config._check_vma(is_on)
+
+
 def untracked() -> contextlib.AbstractContextManager[object]:
-    """Trace as if `check_vma` were off."""
-    return _config._check_vma(False)
+    """Trace as if `check_vma` were off, as it is outside every `shard_map`."""
+    if VARIATION.missing and not jax.sharding.get_abstract_mesh().manual_axes:
+        return contextlib.nullcontext()
+    return tracking_variation(False)
 
 
 def varying_along(aval: ShapedArray, axes: frozenset[str]) -> ShapedArray:
@@ -216,12 +256,14 @@ def inputs_of_result(jaxpr: Jaxpr, result: int) -> list[int]:
 
 
 def manual_axes_if_tracked() -> frozenset[str]:
-    axes = jax.sharding.get_abstract_mesh().manual_axes if _config._check_vma.value else ()
-    return frozenset(axes)
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    return frozenset(axes if axes and _config._check_vma.value else ())
 
 
 def vary_alike(values: Sequence[Any]) -> Sequence[Any]:
     """Make `values` vary along the same `shard_map` axes, so that cotangents get their psum."""
+    if VARIATION.missing and all(jax.typeof(x).sharding.mesh.empty for x in values):
+        return values
     return _core.auto_insert_reshard(*values)
 
 
@@ -240,6 +282,8 @@ def nonzero(tangents: Sequence[Any]) -> tuple[int, ...]:
 
 def user_frames(traceback: Traceback) -> Iterator[tuple[str, int]]:
     """The files and lines in a traceback that are not JAX's, innermost first."""
+    if _LINES.missing:
+        return iter(())
     return ((frame.file_name, frame.start_line) for frame in _sources.user_frames(traceback))
 
 

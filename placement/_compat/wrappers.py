@@ -1,64 +1,85 @@
 """The functions of JAX that are wrapped, where it has no hook. This is the only file that does so.
 
-| Wrapped | Why |
-| --- | --- |
-| `lower_jaxpr_to_module` | a rule gets one equation, and some of ours need the whole module |
-| `_scan_known_hoisting`, the rules of `scan` | `grad` would run a loop-invariant body only once |
-| the rule that splits a `while` | `grad` would run its effects twice |
-| `has_effects` | an equation that hides an effect would be dropped as dead code |
-| the derivative of `reduce` | it would run an effect for each pair in a tree, with padding |
-| the rules that refuse effects | their errors name neither the effect nor the fix |
-| the rule that transposes a `scan` | its error for a weight in host memory names no fix |
-| `get_token_input` | a failed token would fail every later call |
-| `canonicalize_value`, once `x64=True` is used | NumPy arrays keep the width of another use |
-| `create_compile_options`, once a host region on CUDA needs one | no module can carry an option |
-
-Each wrapper acts only on programs with our primitives or effects. For any other it calls JAX's
-function and returns the result. `tests/limits/test_jax_hooks.py` fails if JAX changes under one.
+Importing `placement` wraps none. Each wrapper is installed when a program first needs it, and acts
+only on programs with our primitives or effects. For any other it calls JAX's function and returns
+the result. `docs/architecture.md` lists them with their reasons, and `tests/limits/test_patches.py`
+fails if JAX no longer calls one, or no longer needs it.
 """
 
 import contextlib
 import contextvars
-import enum
 import functools
 import pkgutil
-import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
-from jax.extend.core.primitives import cond_p, reduce_p, remat_p, scan_p, while_p
+from jax.extend.core import JaxprEqn, Primitive, Var, jaxprs_in_params
+from jax.extend.core.primitives import reduce_p, scan_p, while_p
 from jax.extend.mlir import ir
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 from jax.interpreters import partial_eval as pe
 
-from placement._compat import (
-    Feature,
-    effects,
-    equations,
-    has,
-    installing,
-    private,
-    require,
-    transforms,
-)
+from placement._compat import effects, equations, hooks, releases
 from placement._compat.context import Function
 from placement._compat.tracing import Jaxpr, is_key, with_eqns
 
-_ad = private(Feature.PYTHON, "interpreters.ad", "primitive_linearizations")
-_transposes = private(Feature.MARKS, "interpreters.ad", "fancy_transposes")
+_MODULES = hooks.Group("A region, `placement.jit`, or a Python body under a jit")
+_MODULES.names("interpreters.mlir", "lower_jaxpr_to_module")
+
+COUNTS = hooks.Group("`on_host.effect`")
+COUNTS.names("interpreters.partial_eval", "has_effects")
+if releases.HOISTS_FROM_SCANS:
+    COUNTS.names("lax.control_flow.loops", "_scan_known_hoisting")
+    _ad = COUNTS.names("interpreters.ad", "primitive_linearizations")
+
+_TOKENS = hooks.Group(
+    otherwise="An exact effect that fails under a plain `jax.jit` fails later calls too, until "
+    "`placement.wait()` has raised that."
+)
+_TOKENS.names("dispatch", "RuntimeTokenSet.get_token_input")
+
+_WIDTHS = hooks.Group("`x64=True`")
+_WIDTHS.names("dtypes", "canonicalize_value")
+
+_OPTIONS = hooks.Group("A `compute_on` segment on CUDA in the background, or in a branch,")
+_OPTIONS.names("interpreters.pxla", "create_compile_options")
+
+_installing = threading.RLock()
 
 
-def _wrap(feature: Feature, module: str, name: str, wrapper: Function) -> None:
-    """Replace a function of JAX's by `wrapper`, which gets the original as its first argument."""
-    original = vars(private(feature, module, name))[name]
-    with installing(feature, name):
-        owner, _, attribute = f"jax._src.{module}.{name}".rpartition(".")
-        wrapped = functools.wraps(original)(lambda *args, **kw: wrapper(original, *args, **kw))
-        setattr(pkgutil.resolve_name(owner), attribute, wrapped)
+def once(install: Callable[[], None]) -> Callable[[], None]:
+    """A function that calls `install` until that has succeeded, and from then on does nothing."""
+    is_done = False
+
+    @functools.wraps(install)
+    def install_once() -> None:
+        nonlocal is_done
+        if is_done:
+            return
+        with _installing:
+            if not is_done:
+                install()
+                is_done = True
+
+    return install_once
+
+
+def _wrap(hook: str, wrapper: Function) -> None:
+    """Replace `jax._src.<hook>` by `wrapper`, which gets the original as its first argument."""
+    path, _, name = f"jax._src.{hook}".rpartition(".")
+    owner = pkgutil.resolve_name(path)
+    original = getattr(owner, name)
+    wrapped = functools.wraps(original)(lambda *args, **kw: wrapper(original, *args, **kw))
+    setattr(owner, name, wrapped)
+
+
+def _wrap_rule(table: dict[Any, Any], primitive: Primitive, wrapper: Function) -> None:
+    """Replace the rule of `primitive` in one of JAX's tables, in the same way."""
+    table[primitive] = functools.partial(wrapper, table[primitive])
 
 
 @dataclass
@@ -162,7 +183,11 @@ def _with_memory_kinds_for_tokens(
     return original(name, jaxpr, **{**options, "propagated_out_mem_kinds": kinds})
 
 
-_wrap(Feature.MARKS, "interpreters.mlir", "lower_jaxpr_to_module", _lower_module)
+@once
+def prepare_for_marks() -> None:
+    """Call it before one of our primitives gets into a jaxpr."""
+    _MODULES.require()
+    _wrap("interpreters.mlir.lower_jaxpr_to_module", _lower_module)
 
 
 def before_ordered_calls(prepare: Callable[[], None]) -> None:
@@ -176,7 +201,8 @@ def before_ordered_calls(prepare: Callable[[], None]) -> None:
         with jax.transfer_guard("allow"):
             return original(tokens, effect, devices)
 
-    _wrap(Feature.EFFECTS, "dispatch", "RuntimeTokenSet.get_token_input", get_token_input)
+    if not _TOKENS.missing:
+        _wrap("dispatch.RuntimeTokenSet.get_token_input", get_token_input)
 
 
 def before_dropping(check: Callable[[JaxprEqn], None]) -> None:
@@ -187,7 +213,7 @@ def before_dropping(check: Callable[[JaxprEqn], None]) -> None:
             check(eqn)
         return found
 
-    _wrap(Feature.EFFECTS, "interpreters.partial_eval", "has_effects", has_effects)
+    _wrap("interpreters.partial_eval.has_effects", has_effects)
 
 
 def before_unrolling(check: Callable[[str, Jaxpr], None]) -> None:
@@ -197,8 +223,23 @@ def before_unrolling(check: Callable[[str, Jaxpr], None]) -> None:
         check(reduce_p.name, params["jaxpr"])
         return rule(*args, **params)
 
-    with installing(Feature.EFFECTS, "the derivative of `reduce`"):
-        ad.primitive_jvps[reduce_p] = functools.partial(jvp, ad.primitive_jvps[reduce_p])
+    _wrap_rule(ad.primitive_jvps, reduce_p, jvp)
+
+
+def before_splitting(refuse: Callable[[Sequence[Jaxpr]], NoReturn]) -> None:
+    """Call `refuse` on the jaxprs of a `while` with an exact effect, if JAX would run it twice.
+
+    JAX runs the known part of a loop at once, and all of it again for the unknown results. A rule
+    of ours sees just what it sees of a `cond` or a `custom_jvp` under `grad`, where all is well.
+    """
+
+    def split(rule: Function, trace: Any, *tracers: Any, **params: Any) -> Any:
+        exact = [jaxpr for jaxpr in jaxprs_in_params(params) if effects.ORDERED in jaxpr.effects]
+        if exact and len({tracer.pval.is_known() for tracer in tracers}) > 1:
+            refuse(exact)
+        return rule(trace, *tracers, **params)
+
+    _wrap_rule(pe.custom_partial_eval_rules, while_p, split)
 
 
 # Whether the scan that JAX is splitting must keep its Python bodies inside the loop.
@@ -216,11 +257,11 @@ def _pinned(rule: Function, *args: Any, **params: Any) -> Any:
 def keep_in_scans(
     must_stay: Callable[[Jaxpr, object], bool], pin: Callable[[Jaxpr], Jaxpr], pin_p: Any
 ) -> None:
-    """Under `grad`, JAX moves whatever is the same in every step out of a scan. Prevent that.
+    """Under `grad`, some releases move what is the same in every step out of a scan. Prevent that.
 
     Args:
         must_stay: Given the body and the length of a scan, whether something must stay inside.
-        pin: Puts each such equation of a body inside an equation of `pin_p`.
+        pin: Puts each such equation of a body inside an equation of `pin_p` that has an operand.
         pin_p: A call primitive.
     """
 
@@ -246,84 +287,17 @@ def keep_in_scans(
 
     def holding_back(rule: Function, trace: Any, *tracers: Any, **params: Any) -> Any:
         if _pinning.get():
-            return transforms.stage(trace, pin_p, tracers, params)
+            unknown = [trace.instantiate_const(tracer) for tracer in tracers]
+            return trace.default_process_primitive(pin_p, unknown, params)
         return rule(trace, *tracers, **params)
 
-    if not has("lax.control_flow.loops._scan_known_hoisting"):
+    if not releases.HOISTS_FROM_SCANS or COUNTS.missing:
         return
-    _wrap(Feature.PYTHON, "lax.control_flow.loops", "_scan_known_hoisting", known_hoisting)
-    with installing(Feature.PYTHON, "the rules of `scan`"):
-        for table, primitive, wrapper in (
-            (_ad.primitive_linearizations, scan_p, for_grad),
-            (pe.custom_partial_eval_rules, scan_p, for_grad),
-            (pe.partial_eval_jaxpr_custom_rules, scan_p, for_remat),
-            (pe.custom_partial_eval_rules, pin_p, holding_back),
-        ):
-            table[primitive] = functools.partial(wrapper, table[primitive])
-
-
-def on_host_cotangent(error: Callable[[Jaxpr], Exception | None]) -> None:
-    """A scan cannot sum cotangents in host memory. Raise `error(body)` there, if that gives one."""
-
-    def transposing(rule: Function, *args: Any, **params: Any) -> Any:
-        try:
-            return rule(*args, **params)
-        except ValueError as failure:
-            is_that = re.search("Expected cotangent type .*<host>", str(failure))
-            if is_that and (better := error(params["jaxpr"])):
-                raise better from failure
-            raise
-
-    with installing(Feature.MARKS, "the transpose rule of `scan`"):
-        table = _transposes.fancy_transposes
-        table[scan_p] = functools.partial(transposing, table[scan_p])
-
-
-class Miscount(enum.Enum):
-    """A place where JAX would run an effect a wrong number of times."""
-
-    BATCHED_COND = enum.auto()
-    BATCHED_WHILE = enum.auto()
-    REMAT = enum.auto()
-    SPLIT_WHILE = enum.auto()
-
-
-_JAX_REFUSALS = (
-    "IO effect not supported in vmap-of-cond",
-    "IO effects not supported in while_loop",
-    "Effects not supported in partial-eval of `checkpoint`",
-    "Effects not supported in AD of `checkpoint`",
-)
-
-
-def refuse_miscounts(error: Callable[[Sequence[Jaxpr], Miscount], Exception]) -> None:
-    """Raise `error(jaxprs, place)` where JAX would miscount our ordered effect in those jaxprs."""
-
-    def with_effect(params: dict[str, Any]) -> list[Jaxpr]:
-        return [jaxpr for jaxpr in jaxprs_in_params(params) if effects.ORDERED in jaxpr.effects]
-
-    def rewording(place: Miscount, rule: Function, /, *args: Any, **params: Any) -> Any:
-        try:
-            return rule(*args, **params)
-        except Exception as refusal:
-            if any(text in str(refusal) for text in _JAX_REFUSALS) and with_effect(params):
-                raise error(with_effect(params), place) from refusal
-            raise
-
-    def splitting(place: Miscount, rule: Function, trace: Any, *tracers: Any, **params: Any) -> Any:
-        # JAX runs the known part of a loop now, and all of it again for the unknown results.
-        if len({tracer.pval.is_known() for tracer in tracers}) > 1 and with_effect(params):
-            raise error(with_effect(params), place)
-        return rule(trace, *tracers, **params)
-
-    with installing(Feature.EFFECTS, "the rules of `cond`, `while` and `remat`"):
-        for table, primitive, wrapper, place in (
-            (batching.fancy_primitive_batchers, cond_p, rewording, Miscount.BATCHED_COND),
-            (batching.fancy_primitive_batchers, while_p, rewording, Miscount.BATCHED_WHILE),
-            (pe.custom_partial_eval_rules, remat_p, rewording, Miscount.REMAT),
-            (pe.custom_partial_eval_rules, while_p, splitting, Miscount.SPLIT_WHILE),
-        ):
-            table[primitive] = functools.partial(wrapper, place, table[primitive])
+    _wrap("lax.control_flow.loops._scan_known_hoisting", known_hoisting)
+    _wrap_rule(_ad.primitive_linearizations, scan_p, for_grad)
+    _wrap_rule(pe.custom_partial_eval_rules, scan_p, for_grad)
+    _wrap_rule(pe.partial_eval_jaxpr_custom_rules, scan_p, for_remat)
+    _wrap_rule(pe.custom_partial_eval_rules, pin_p, holding_back)
 
 
 # While this thread traces in 64 bits: by its `id`, each NumPy array so far and our view of it.
@@ -339,18 +313,15 @@ def _canonical(original: Function, value: Any) -> Any:
     return original(value)
 
 
-@functools.cache
+@once
 def _convert_views() -> None:
-    _wrap(Feature.X64, "dtypes", "canonicalize_value", _canonical)
-
-
-private(Feature.X64, "dtypes", "canonicalize_value")
+    _WIDTHS.require()
+    _wrap("dtypes.canonicalize_value", _canonical)
 
 
 @contextlib.contextmanager
 def in_64_bits() -> Iterator[None]:
     """`jax.enable_x64`, for code that shares NumPy constants with a 32-bit program around it."""
-    require(Feature.X64)
     _convert_views()
     outer = _views.set({})
     try:
@@ -380,12 +351,10 @@ def _compile_options(original: Function, module: ir.Module, *args: Any, **kwargs
     return options
 
 
-@functools.cache
+@once
 def _add_compile_options() -> None:
-    _wrap(Feature.COMPUTE_ON, "interpreters.pxla", "create_compile_options", _compile_options)
-
-
-private(Feature.COMPUTE_ON, "interpreters.pxla", "create_compile_options")
+    _OPTIONS.require()
+    _wrap("interpreters.pxla.create_compile_options", _compile_options)
 
 
 def compile_with(option: str, module: ir.Module) -> None:

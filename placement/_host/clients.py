@@ -12,7 +12,7 @@ import threading
 import jax
 
 from placement import _targets
-from placement._compat import context
+from placement._compat import confinement, context, effects
 from placement._compat.tracing import Device
 from placement._errors import PlacementError
 
@@ -23,10 +23,16 @@ _devices: dict[int, Device] = {}
 _depths: dict[Device, int] = {}
 
 
+def require_hooks() -> None:
+    """Refuse a callback, before it can start, on a JAX that lacks what it needs to run."""
+    confinement.CLIENTS.require()
+    effects.TOKENS.require()
+
+
 def device_at(depth: int) -> Device:
     with _lock:
         if depth not in _devices:
-            _devices[depth] = context.new_cpu_device()
+            _devices[depth] = confinement.new_cpu_device()
             _depths[_devices[depth]] = depth
         return _devices[depth]
 

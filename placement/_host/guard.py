@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from placement import _source
-from placement._compat import context
+from placement._compat import confinement, context
 from placement._host import Body, Step, clients, queues, threads
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class Guard:
 
     def __init__(self, body: Body, settings: context.Settings, thread: Thread = "caller") -> None:
         self._body, self._thread = body, "caller" if body.is_queued else thread
-        self._confinement = context.Confinement(clients.device_for_body(body.name), settings)
+        self._confinement = confinement.Confinement(clients.device_for_body(body.name), settings)
 
     def _confined(self, fun: Function) -> Function:
         return threads.with_ordinary_floats(self._confinement.around(fun))
@@ -72,7 +72,7 @@ class Guard:
 
 
 def _restoring(items: Iterable[T]) -> Iterator[T]:
-    read, restore = context.saved_state()
+    read, restore = confinement.saved_state()
     confined, smallest = read(), threads.SMALLEST_NORMAL
     for item in items:
         yield item

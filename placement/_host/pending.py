@@ -20,7 +20,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from placement._compat import context, effects, wrappers
+from placement._compat import confinement, effects
 from placement._compat.effects import Token, Tokens
 from placement._compat.tracing import Device
 from placement._host import clients, interrupts, threads
@@ -99,10 +99,6 @@ def wait_for_ordered_effects() -> None:
         drop_failed_tokens(log=True)
 
 
-# JAX waits for the token anyway before it dispatches a program that takes it.
-wrappers.before_ordered_calls(wait_for_ordered_effects)
-
-
 def _watch_this_thread() -> None:
     for thread, tokens in list(_watched.items()):
         if not thread.is_alive() and all(map(effects.is_settled, tokens.by_effect.values())):
@@ -141,9 +137,8 @@ def wait() -> None:
         for token in list(tokens.by_device.values()):
             _failure_of(token)
     for device in [device for backend in _backends.copy() for device in backend.local_devices()]:
-        context.Confinement(device, clients.settings(), moving=False).around(_wait_for_device)(
-            device
-        )
+        confined = confinement.Confinement(device, clients.settings(), moving=False)
+        confined.around(_wait_for_device)(device)
 
 
 def _at_exit() -> None:

@@ -12,10 +12,10 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from placement import _jaxprs, _source
-from placement._compat import Feature, effects, lowering, require, tracing
+from placement._compat import effects, lowering, releases, tracing
 from placement._compat.tracing import Atom
 from placement._errors import PlacementError
-from placement._host import Step, pending
+from placement._host import Step, clients, pending
 from placement._host.crossing import Crossing
 from placement._host.tickets import TICKET, Tickets
 from placement._lower import executable
@@ -85,7 +85,7 @@ def _refuse_if_impossible(ctx: lowering.Context, segment: HostSegment) -> None:
             f"cannot be lowered for {ctx.module_context.platforms[0]} without that platform's "
             "client. Lower with arguments on its devices, or use `placement.plan(f, target=...)`."
         )
-    elif here.manual and here.automatic > 1 and ordered and not lowering.TOKENS_CAN_NEST:
+    elif here.manual and here.automatic > 1 and ordered and not releases.TOKENS_CAN_NEST:
         problem = (
             "is an effect in a `shard_map` that leaves some mesh axes to the compiler, which "
             "this JAX cannot compile. Make all axes manual, pass `exact=False`, or use JAX 0.11 "
@@ -156,7 +156,7 @@ def _work(segment: HostSegment, inward: _Side, outward: _Side, crossing: Crossin
 def _lower(
     ctx: lowering.Context, *args: ir.Value, segment: HostSegment, half: Half, shards: Shards | None
 ) -> lowering.Values:
-    require(Feature.CALLBACKS)
+    clients.require_hooks()
     _refuse_if_impossible(ctx, segment)
     here, ordered = Devices.of(ctx), effects.ORDERED in segment.body.effects
     inward, outward = _Side(segment.invars, segment.target), _Side(segment.outvars, segment.target)

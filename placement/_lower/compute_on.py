@@ -5,7 +5,7 @@ from jax.core import AbstractValue
 from jax.extend.mlir import ir
 
 from placement import _jaxprs, _source, _targets
-from placement._compat import Feature, lowering, plugins, require, wrappers
+from placement._compat import context, lowering, plugins, releases, wrappers
 from placement._compat.lowering import Context, Values
 from placement._compat.tracing import Jaxpr, array_type, stored_type
 from placement._errors import PlacementError
@@ -16,7 +16,7 @@ from placement._passes.ir import HostSegment
 def _row_major(ctx: Context, value: ir.Value, aval: AbstractValue) -> ir.Value:
     is_sharded, is_export = lowering.automatic_devices(ctx) > 1, lowering.is_export(ctx)
     constrain = _through_a_vector if is_export else lowering.row_major
-    would_gather = is_sharded and not lowering.LAYOUTS_CAN_BE_SHARDED
+    would_gather = is_sharded and not releases.LAYOUTS_CAN_BE_SHARDED
     if not _jaxprs.in_host_memory(aval) or not (is_export or would_gather):
         return constrain(ctx, value, aval)
     # The compiler cannot do that work in host memory, so constrain the value before it is stored.
@@ -60,7 +60,7 @@ def _provide_lapack(ctx: Context, segment: HostSegment) -> None:
 def _lower(
     ctx: Context, *args: ir.Value, segment: HostSegment, body: Jaxpr, background: bool
 ) -> Values:
-    require(Feature.COMPUTE_ON)
+    context.COMPUTE_ON.require()
     platform, results = lowering.platform_of(ctx), list(map(array_type, segment.outvars))
     if platform == "cuda":
         _provide_lapack(ctx, segment)

@@ -18,7 +18,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from placement import _jaxprs
-from placement._compat import context, tracing
+from placement._compat import confinement, context, tracing
 from placement._compat.tracing import Atom, Jaxpr, array_type
 from placement._host import Step, clients, guard, invoke
 from placement._host.crossing import Crossing
@@ -84,9 +84,13 @@ def _traced(
     sharding = jax.sharding.make_single_device_sharding(clients.device_at(0))
 
     def prepare() -> Step:
-        settings.adopt()
         arrays = [np.array(consts[var]) for var in held]
-        with jax.transfer_guard("allow"), jax.enable_x64(wide), jax.disable_jit(False):
+        with (
+            context.overridden(settings.by_state()),
+            jax.transfer_guard("allow"),
+            jax.enable_x64(wide),
+            jax.disable_jit(False),
+        ):
             if (compiled := _compiled.get(key)) is None:
                 types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*arrays, *inward.avals)]
                 jitted = jax.jit(
@@ -96,7 +100,7 @@ def _traced(
             # JAX 0.10 gives a type narrower than a byte a layout that executables refuse, unless
             # the call itself copies it.
             placed = [x if _is_sub_byte(x.dtype) else jax.device_put(x, sharding) for x in arrays]
-        return context.on_numpy(compiled, placed, wide)
+        return confinement.on_numpy(compiled, placed, wide)
 
     # A fresh thread is free of the mesh, the named axes and the trace that this one lowers under.
     return _on_fresh_thread(prepare)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jax.extend.core import JaxprEqn, Literal
 
 from placement import _jaxprs, _source
-from placement._compat import equations, lowering
+from placement._compat import context, equations, lowering
 from placement._compat.tracing import Atom, Jaxpr
 from placement._errors import PlacementError
 from placement._passes import loops, rows, stream
@@ -171,6 +171,9 @@ def _routed(eqns: Sequence[JaxprEqn], mark: Mark, scope: Scope, target: Target) 
         call = lapack_call(eqns) if insists and target.like_gpu else None
         note = f"; {call.primitive.name} runs {_UNTRIED}" if call else ""
         return dataclasses.replace(work, route=mark.via, reason=f'marked via="{mark.via}"{note}')
+    if context.COMPUTE_ON.missing:
+        reason = f"this JAX lacks {context.COMPUTE_ON.missing[0]}, which compute_on needs"
+        return dataclasses.replace(work, route="callback", reason=reason)
     if mark.background and target.is_cpu:
         reason = "on a cpu, only a callback can run in the background"
         return dataclasses.replace(work, route="callback", reason=reason)

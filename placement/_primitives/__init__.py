@@ -16,6 +16,7 @@ from placement._compat import effects, equations, tracing, transforms
 from placement._compat.tracing import Atom, Jaxpr
 from placement._host import Body, Call
 from placement._host.crossing import Supervisor
+from placement._primitives import refusals
 
 
 @dataclass(frozen=True)
@@ -43,18 +44,20 @@ class Program:
     )
 
 
+_call_primitive = functools.partial(transforms.call_primitive, guard=refusals.Explaining)
+
 # These hold traced code in their parameter `call_jaxpr`.
-region_p = transforms.call_primitive("placement_region")  # Parameter `mark`.
-program_p = transforms.call_primitive("placement_program")  # Parameter `program`.
+region_p = _call_primitive("placement_region")  # Parameter `mark`.
+program_p = _call_primitive("placement_program")  # Parameter `program`.
 # Parameter `add_bars`, from jaxpr to jaxpr. It is applied while lowering, so no transformation
 # sees the bars, and it is `None` in the backward pass.
-progress_p = transforms.call_primitive("placement_progress", transposed={"add_bars": None})
+progress_p = _call_primitive("placement_progress", transposed={"add_bars": None})
 # It only groups equations, and lowers to them.
-inline_p = transforms.call_primitive("placement_inline")
+inline_p = _call_primitive("placement_inline")
 # The whole of a blocking call, with our effects hidden. It is over before the next one starts, so
 # it needs no token from JAX, whose dispatch of a program with effects is many times slower.
-sealed_p = transforms.call_primitive("placement_sealed")
-transforms.hide_effects(sealed_p, effects.EXACT | effects.INEXACT)
+sealed_p = _call_primitive("placement_sealed")
+transforms.hide_effects(sealed_p, effects.OF_MARKS)
 
 python_p = _jaxprs.primitive("python")  # Parameter `call`.
 
@@ -104,7 +107,8 @@ def bind_traced(
         skeletons.append(skeleton)
         return outs
 
-    jaxpr = tracing.trace(flat, [jax.typeof(array) for array in arrays], origin)
+    with refusals.Explaining(params):
+        jaxpr = tracing.trace(flat, [jax.typeof(array) for array in arrays], origin)
     jaxpr, closed_over = tracing.lift_consts(jaxpr, _must_be_operand)
     outs = primitive.bind(*closed_over, *arrays, call_jaxpr=jaxpr, **params)
     return skeletons[0].fill(outs), jaxpr

@@ -2,15 +2,18 @@
 
 import weakref
 from collections.abc import Iterable, Sequence
+from typing import NoReturn
 
-from jax.extend.core import JaxprEqn
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Literal
 
-from placement import _jaxprs, _source
+from placement import _jaxprs
 from placement._compat import effects, equations, tracing, wrappers
 from placement._compat.tracing import Jaxpr
-from placement._compat.wrappers import Miscount
 from placement._errors import PlacementError, UncountableEffect
-from placement._primitives import contents, inline_p, inlined, python_call
+from placement._host import Body, pending
+from placement._primitives import contents, inline_p, inlined, refusals
 
 # The constructs that are known to run the effects inside them. All others are refused.
 _KEEP_EFFECTS = {
@@ -19,14 +22,6 @@ _KEEP_EFFECTS = {
     *equations.DECORATED_CALLS,
 } - {equations.LINEAR_CALL}
 
-_CAUSES = {
-    Miscount.BATCHED_COND: "JAX repeats or merges what is inside a `cond` under `vmap` or `jacfwd`",
-    Miscount.BATCHED_WHILE: (
-        "JAX repeats or merges what is inside a `while_loop` with a batched predicate"
-    ),
-    Miscount.REMAT: "JAX repeats or merges what is inside `remat` under `grad`",
-    Miscount.SPLIT_WHILE: "`grad` and `linearize` would run its `while_loop` twice",
-}
 _checked: weakref.WeakSet[Jaxpr] = weakref.WeakSet()
 
 
@@ -48,9 +43,10 @@ def _check_reducer(name: str, reducer: Jaxpr) -> None:
 
 
 def _held(jaxpr: Jaxpr, how: str) -> PlacementError:
+    effect = refusals.describe(refusals.sites_in([jaxpr], effects.OURS))
     return UncountableEffect(
-        f"The effect {_describe([jaxpr], effects.OURS)} cannot run here: {how}, and JAX may drop "
-        "or repeat it there. Call the effect before or after that operation."
+        f"{effect} cannot run here: {how}, and JAX may drop or repeat it there. Call the effect "
+        "before or after that operation."
     )
 
 
@@ -60,20 +56,9 @@ def _must_refuse(eqn: JaxprEqn, jaxpr: Jaxpr) -> bool:
     return effects.ORDERED in jaxpr.effects or bool(hidden)
 
 
-def _describe(jaxprs: Sequence[Jaxpr], kinds: Iterable[object]) -> str:
-    for eqn in _jaxprs.walk(eqn for jaxpr in jaxprs for eqn in jaxpr.eqns):
-        if (call := python_call(eqn)) and not eqn.effects.isdisjoint(kinds):
-            line = _source.line_of(eqn.source_info.traceback) or call.body.line
-            return _source.describe(call.body.name, line)
-    return "inside"  # It is within a hijax primitive, whose code cannot be seen yet.
-
-
-def _miscounted(jaxprs: Sequence[Jaxpr], place: Miscount) -> PlacementError:
-    return UncountableEffect(
-        f"The effect {_describe(jaxprs, [effects.ORDERED])} cannot run exactly once here: "
-        f"{_CAUSES[place]}. Move the effect out of it, or pass `exact=False` if extra calls do no "
-        "harm."
-    )
+def _refuse_split(jaxprs: Sequence[Jaxpr]) -> NoReturn:
+    sites = refusals.sites_in(jaxprs, [effects.ORDERED])
+    raise refusals.miscounted(sites, "`grad` and `linearize` would run its `while_loop` twice")
 
 
 def _must_stay_in_scan(body: Jaxpr, length: object) -> bool:
@@ -85,13 +70,41 @@ def _must_stay_in_scan(body: Jaxpr, length: object) -> bool:
 def _pinned(body: Jaxpr) -> Jaxpr:
     def pin(eqn: JaxprEqn) -> JaxprEqn:
         alone = _jaxprs.only(eqn)
-        stays = effects.OURS & eqn.effects or contents(alone).python
-        return inlined(eqn, alone, eqn.invars) if stays else eqn
+        if not (effects.OURS & eqn.effects or contents(alone).python):
+            return eqn
+        # JAX would evaluate an equation early if it had no operand at all.
+        unused = Literal(np.False_, ShapedArray((), np.bool_))
+        alone = tracing.with_eqns(alone, alone.eqns, [*alone.invars, *_jaxprs.fresh([unused])])
+        return inlined(eqn, alone, [*eqn.invars, unused])
 
     return tracing.with_eqns(body, list(map(pin, body.eqns)))
 
 
-wrappers.before_dropping(lambda eqn: check([eqn]))
-wrappers.before_unrolling(_check_reducer)
-wrappers.keep_in_scans(_must_stay_in_scan, _pinned, inline_p)
-wrappers.refuse_miscounts(_miscounted)
+def prepare_for(body: Body) -> None:
+    """Call it before a call of `body` is traced. It installs the wrappers that keep its count."""
+    wrappers.prepare_for_marks()
+    _prepare_for_bodies()
+    if body.effect:
+        _prepare_for_effects()
+    if body.effect == "exact":
+        _prepare_for_exact_effects()
+        refusals.note_effect(body)
+
+
+@wrappers.once
+def _prepare_for_bodies() -> None:
+    wrappers.keep_in_scans(_must_stay_in_scan, _pinned, inline_p)
+
+
+@wrappers.once
+def _prepare_for_effects() -> None:
+    wrappers.COUNTS.require()
+    wrappers.before_dropping(lambda eqn: check([eqn]))
+    wrappers.before_unrolling(_check_reducer)
+
+
+@wrappers.once
+def _prepare_for_exact_effects() -> None:
+    wrappers.before_splitting(_refuse_split)
+    # JAX waits for the token anyway before it dispatches a program that takes it.
+    wrappers.before_ordered_calls(pending.wait_for_ordered_effects)

@@ -21,7 +21,7 @@ from jax.interpreters import ad, batching
 from placement import _source
 from placement._compat import context, effects, tracing, transforms
 from placement._host import NO_SECOND_DERIVATIVE, Axis, Call
-from placement._primitives import dense, python_p
+from placement._primitives import counting, dense, python_p
 
 Shape = tuple[int, ...]
 _EFFECTS = {None: frozenset(), "exact": effects.EXACT, "inexact": effects.INEXACT}
@@ -29,9 +29,12 @@ _EFFECTS = {None: frozenset(), "exact": effects.EXACT, "inexact": effects.INEXAC
 
 def bind_python(call: Call, arrays: Sequence[Any]) -> Any:
     """Make a `value` call on its arrays, and give the result its structure."""
-    if context.is_untransformed() and set(map(type, arrays)) <= {context.Array}:
+    is_eager = context.is_untransformed()
+    if is_eager and set(map(type, arrays)) <= {context.Array}:
         results = python_p.impl(*arrays, call=call)  # As `bind` would, only sooner.
     else:
+        if not is_eager:
+            counting.prepare_for(call.body)
         results = python_p.bind(*tracing.vary_alike(arrays), call=call)
     return None if call.result_tree is None else call.result_tree.unflatten(results)
 

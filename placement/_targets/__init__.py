@@ -13,7 +13,8 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.lax import DotAlgorithm, DotAlgorithmPreset, Precision
 
 from placement import _jaxprs
-from placement._compat import closest_version, equations, lowering
+from placement._compat import equations, lowering
+from placement._compat.releases import closest_version
 
 Name = Literal["cpu", "gpu", "tpu"]
 CHOICES = ("cpu", "gpu", "tpu", None)

@@ -35,6 +35,7 @@ def gated():
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.sampled(1)
 def test_the_program_ends_before_its_effects_run(way):
     seen, log, gate = gated()
     f = WAYS[way](lambda xs: log(xs[0] - 1) or each_of(log)(xs) or xs)
@@ -48,6 +49,7 @@ def test_the_program_ends_before_its_effects_run(way):
 
 
 @pytest.mark.parametrize("timeout", [None, 30])
+@pytest.mark.sampled(1)
 def test_a_function_owns_a_connection_however_it_is_marked_and_called(timeout):
     class Table:
         connection = None
@@ -123,6 +125,7 @@ def test_an_effect_may_queue_itself_past_the_bound():
 
 @pytest.mark.parametrize("by", ["wait", "the next call", "the next call, block=False"])
 @pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.sampled(2)
 def test_an_exception_is_raised_once_and_says_what_was_skipped(by, batched):
     error, seen, failed = KeyError("full disk"), [], threading.Event()
 
@@ -161,6 +164,7 @@ def test_a_timeout_bounds_each_call():
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.sampled(1)
 def test_it_gets_arrays_of_its_own_and_may_use_jax(way):
     kept, gate = [], threading.Event()
     log = queued(
@@ -248,6 +252,7 @@ placement.jit(jax.vmap(log))(jnp.arange({count}) * slow(jnp.eye(500)))
 
 @pytest.mark.parametrize("timeout", [None, 30])
 @pytest.mark.parametrize("count", [10, 13])
+@pytest.mark.sampled(1)
 def test_exit_drains_the_queue_and_prints_an_unseen_failure(count, timeout):
     done = run_script(EXIT.format(count=count, timeout=timeout))
     assert done.stdout.split() == [str(10 // (10 - x)) for x in range(10)]
@@ -255,6 +260,7 @@ def test_exit_drains_the_queue_and_prints_an_unseen_failure(count, timeout):
     assert count == 13 or not done.stderr
 
 
+@pytest.mark.slow
 def test_a_failure_that_stays_unseen_is_logged():
     done = run_script("""
         import jax, numpy as np, placement
@@ -264,6 +270,7 @@ def test_a_failure_that_stays_unseen_is_logged():
     assert done.stderr.count("Its calls are skipped until `placement.wait()`") == 1
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_wait_for_room_or_for_the_queue_and_loses_nothing():
     done = run_script(
         """

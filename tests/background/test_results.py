@@ -53,6 +53,7 @@ PLACES = {
     [place for place in PLACES if not (DOUBLE and place == "grad")],
 )
 @pytest.mark.parametrize("written", ["before", "after"])
+@pytest.mark.sampled(3)
 def test_other_work_runs_between_its_start_and_its_end(jit, place, written):
     """Each side waits for the other, so this passes only if both are running at one time."""
     body, work = meeting()
@@ -67,12 +68,14 @@ def test_other_work_runs_between_its_start_and_its_end(jit, place, written):
 
 @every_way
 @pytest.mark.parametrize("route", BACKGROUND_MARKS)
+@pytest.mark.sampled(1)
 def test_a_training_step_has_the_unmarked_values(way, route):
     step, args = training_step(BACKGROUND_MARKS[route])
     assert_same(way(step)(*args), jax.jit(training_step(lambda f: f)[0])(*args), 1e-4)
 
 
 @pytest.mark.parametrize("case", [*REVERSE, *FORWARD])
+@pytest.mark.sampled(1)
 def test_derivatives_are_those_without_the_option(case):
     def beside(f):
         return lambda x, y: f(x, y) + jnp.cos(x * y)
@@ -83,6 +86,7 @@ def test_derivatives_are_those_without_the_option(case):
         assert_same(placement.jit(transform(beside(f)))(X, Y), expected)
 
 
+@pytest.mark.slow
 def test_any_graph_keeps_its_values_its_effects_and_its_planned_crossings():
     check_graph()
 
@@ -183,6 +187,7 @@ def test_calls_of_one_body_keep_to_its_workers_and_may_reuse_a_buffer(workers):
 
 @pytest.mark.parametrize("rehearse", [None, "tpu"])
 @pytest.mark.parametrize("failing", ["itself", "the work beside it"])
+@pytest.mark.sampled(1)
 def test_an_exception_arrives_as_itself_and_leaves_nothing_running(rehearse, failing):
     error, (seen, log) = KeyError("refused"), logger()
 
@@ -234,6 +239,7 @@ def test_ctrl_c_ends_the_wait():
 
 @pytest.mark.isolated(devices=4)
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
+@pytest.mark.sampled(1)
 def test_on_a_mesh(kind):
     axis = jax.sharding.AxisType.Explicit if kind == "explicit" else jax.sharding.AxisType.Auto
     mesh, split = jax.make_mesh((4,), ("d",), (axis,)), jax.P("d")

@@ -72,6 +72,7 @@ each_check = pytest.mark.parametrize("check_vma", [True, False])
 @each_body
 @each_jit
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+@pytest.mark.sampled(1)
 def test_failure_on_the_whole_array(axis_type, kind, jit):
     mesh = mesh_of(axis_type)
     assert_fails_and_recovers(lambda body: lambda x: (body(x) * x).sum(), kind, jit, mesh)
@@ -81,6 +82,7 @@ def test_failure_on_the_whole_array(axis_type, kind, jit):
 @each_jit
 @each_check
 @pytest.mark.parametrize("where", AGREEING)
+@pytest.mark.sampled(1)
 def test_failure_on_one_shard(where, check_vma, kind, jit):
     def make(body):
         return per_shard(lambda x: AGREEING[where](body, x), mesh_of(), check_vma=check_vma)
@@ -92,6 +94,7 @@ def test_failure_on_one_shard(where, check_vma, kind, jit):
 @each_jit
 @each_check
 @pytest.mark.parametrize("where", DIVERGING)
+@pytest.mark.sampled(2)
 def test_failure_under_control_flow_that_differs_between_shards(where, check_vma, kind, jit):
     def make(body):
         return per_shard(

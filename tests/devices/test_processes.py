@@ -93,6 +93,7 @@ PER_SHARD = DATA.reshape(4, 2).cumsum(1).ravel().tolist()
 
 
 @pytest.mark.parametrize("body", ["traced", "python", "effect"])
+@pytest.mark.sampled(1)
 def test_outside_shard_map_the_first_process_runs_the_body_for_both(observed, body):
     pair = observed[f"{body} whole"]
     assert both(pair, "callbacks") == [1, 0]

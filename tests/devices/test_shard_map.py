@@ -37,6 +37,7 @@ def assert_ran_per_shard(kind, program, x, seen, shards):
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled(6)
 def test_a_body_runs_once_per_shard(kind, axis_type, check_vma, jit):
     mesh, (body, seen) = mesh_of(axis_type), centring(kind)
     program = WAYS[jit](per_shard(body, mesh, check_vma=check_vma))
@@ -83,6 +84,7 @@ def test_effects_are_in_order_on_each_shard(check_vma, jit):
 @pytest.mark.parametrize("jit", BOTH_JITS)
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.sampled(1)
 def test_gradients_through_a_region_with_a_collective(route, check_vma, jit):
     mesh = mesh_of()
 

@@ -41,6 +41,7 @@ def run(text, **options):
         ("jax.jit(per_shard(on_host.python(slow, returns=x[:1])))(x)", "[3.] [[0.0], [1.0]]"),
     ],
 )
+@pytest.mark.slow
 def test_a_slow_body_runs_once_and_the_other_devices_outlast_it(call, printed):
     done = run(f"print({call}.block_until_ready(), sorted(calls))")
     assert done.stdout.strip() == printed
@@ -58,6 +59,7 @@ except ZeroDivisionError:
     assert run(script).stdout == "raised\n"
 
 
+@pytest.mark.slow
 def test_where_shards_take_different_paths_a_warning_names_the_flag_before_the_abort():
     script = """
 body = on_host.python(slow, returns=lambda x: x)

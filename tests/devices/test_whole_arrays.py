@@ -26,6 +26,7 @@ pytestmark = eight_devices
 @pytest.mark.parametrize("jit", UNREHEARSED)
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled(6)
 def test_a_body_runs_once_on_the_whole_array(kind, axis_type, jit):
     x, (body, seen) = split(mesh_of(axis_type)), centring(kind)
     result, callbacks = counted(WAYS[jit](lambda x: body(x) + x), x)
@@ -142,6 +143,7 @@ def test_an_accelerator_takes_compute_on_for_elementwise_work_only():
 
 
 @pytest.mark.parametrize("jit", UNREHEARSED)
+@pytest.mark.sampled(1)
 def test_a_key_in_offloaded_state_can_be_passed_back_in(jit):
     def advance(key, x):
         key, draw = jax.random.split(key)

@@ -85,6 +85,7 @@ PLACES["custom_jvp"].defjvp(lambda xs, ts: (xs[0], ts[0]))
 @pytest.mark.parametrize("jit", BOTH_JITS)
 @pytest.mark.parametrize("layout", ["one device", "whole arrays", "shard_map"])
 @pytest.mark.parametrize("place", PLACES)
+@pytest.mark.sampled(3)
 def test_no_effect_runs_and_no_loop_goes_on_after_a_failure(place, layout, jit, double):
     saved, count = [], 1 if layout == "one device" else 4
     save = on_host.effect(saved.append)
@@ -123,6 +124,7 @@ LATER_LOOPS = {
 @each_count
 @pytest.mark.parametrize("jit", BOTH_JITS)
 @pytest.mark.parametrize("loop", LATER_LOOPS)
+@pytest.mark.sampled(4)
 def test_a_loop_ends_wherever_it_is(loop, jit, count, double):
     f = JITS[jit](lambda x: (LATER_LOOPS[loop](x), on_host(jnp.cos)(x)))
     assert_fails(jit, f, spread(-1, count))
@@ -131,6 +133,7 @@ def test_a_loop_ends_wherever_it_is(loop, jit, count, double):
 @pytest.mark.isolated(devices=4, timeout=60)
 @pytest.mark.parametrize("ordered", [False, True])
 @pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.sampled(1)
 def test_jaxs_own_callbacks_are_skipped_too(count, ordered):
     seen = []
 
@@ -217,6 +220,7 @@ def test_without_the_flag_the_gpus_double_aborts():
 
 
 @each_double
+@pytest.mark.sampled(1)
 def test_a_double_has_no_cpu_backend_and_calls_back_on_its_own_kind_of_thread(double):
     script = """
         import threading, jax, pytest

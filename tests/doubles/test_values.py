@@ -33,12 +33,14 @@ def expected(name):
 @on_four
 @pytest.mark.parametrize("count", [1, 4])
 @pytest.mark.parametrize("name", corpus.PROGRAMS)
+@pytest.mark.sampled(1)
 def test_the_corpus(name, count, expected, double):
     corpus.check(name, expected, jax.devices()[:count])
 
 
 @on_four
 @pytest.mark.parametrize("number", range(int(os.environ.get("PLACEMENT_PROGRAMS", 10))))
+@pytest.mark.sampled(1)
 def test_generated_programs(number, double):
     # Each double gets programs of its own.
     program = mixed_programs.generate(2 * number + (double == "tpu"))
@@ -57,6 +59,7 @@ def test_generated_programs(number, double):
 
 # The other example starts processes of its own, whose CPU clients talk to each other.
 @each_example("two_processes")
+@pytest.mark.slow
 def test_examples_check_their_own_results(name, double):
     arguments = [1] * (name == "eig_loop")
     assert run_script(FOLDER / f"{name}.py", *arguments, double=double, timeout=240).stdout
@@ -68,6 +71,7 @@ def test_examples_check_their_own_results(name, double):
 @pytest.mark.parametrize(
     "dtype", ["int2", "uint4", "float4_e2m1fn", "int64", "float64", "complex64", "complex128"]
 )
+@pytest.mark.sampled(7)
 def test_every_bit_crosses(dtype, kind, count, double):
     values = {
         "i": [1, -2, -1],

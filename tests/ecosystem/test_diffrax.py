@@ -6,8 +6,9 @@ import pytest
 
 import placement
 from tests.ecosystem.comparison import assert_mark_changes_nothing, at_least
+from tests.support import library
 
-diffrax = pytest.importorskip("diffrax")
+diffrax = library("diffrax")
 
 
 def pendulum(t, y, damping):
@@ -32,6 +33,7 @@ def solve(field, damping, adjoint="RecursiveCheckpointAdjoint"):
 
 
 @pytest.mark.parametrize("adjoint", ["RecursiveCheckpointAdjoint", "BacksolveAdjoint"])
+@pytest.mark.slow
 def test_a_marked_vector_field_gives_the_same_steps_solution_and_gradient(adjoint):
     def run(mark):
         gradient = jax.value_and_grad(lambda c: solve(mark(pendulum), c, adjoint), has_aux=True)
@@ -50,6 +52,7 @@ def test_a_whole_solve_keeps_its_loop_on_the_host():
     )
 
 
+@pytest.mark.slow
 def test_the_adjoint_of_a_whole_solve_runs_on_the_host_too():
     def run(mark):
         return placement.jit(jax.grad(mark(lambda c: solve(pendulum, c)[0])))(0.3)

@@ -8,9 +8,9 @@ import pytest
 import placement
 from placement import on_host
 from tests.ecosystem.comparison import assert_mark_changes_nothing
-from tests.support import assert_same
+from tests.support import assert_same, library
 
-eqx = pytest.importorskip("equinox")
+eqx = library("equinox")
 
 XS = np.linspace(-1, 1, 12, dtype=np.float32).reshape(4, 3)
 
@@ -37,6 +37,7 @@ def loss(model, xs):
 
 
 @pytest.mark.parametrize("jit", [eqx.filter_jit, lambda fun: fun], ids=["filter_jit", "eager"])
+@pytest.mark.sampled(1)
 def test_a_marked_method_has_the_same_gradient_and_crosses_once_each_way(jit):
     def run(mark):
         return jax.tree.leaves(jit(eqx.filter_value_and_grad(loss))(model_with(mark), XS))

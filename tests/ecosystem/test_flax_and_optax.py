@@ -3,14 +3,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import placement
 from tests.ecosystem.comparison import assert_mark_changes_nothing
+from tests.support import library
 
-linen = pytest.importorskip("flax.linen")
-nnx = pytest.importorskip("flax.nnx")
-optax = pytest.importorskip("optax")
+linen = library("flax.linen")
+nnx = library("flax.nnx")
+optax = library("optax")
 
 XS = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
 YS = np.sin(XS[:, :2])

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from tests.ecosystem.comparison import assert_mark_changes_nothing, at_least
+from tests.support import library
 
-numpyro = pytest.importorskip("numpyro")
+numpyro = library("numpyro")
 
 TIMES = np.linspace(0, 2, 10, dtype=np.float32)
 OBSERVED = np.exp(-0.7 * TIMES)
@@ -18,6 +19,7 @@ def decay(rate):
     return jnp.exp(-rate * TIMES)
 
 
+@pytest.mark.slow
 def test_nuts_follows_the_same_trajectories():
     def run(mark):
         def model():

@@ -23,11 +23,13 @@ def nested(depth, mark, caller):
 
 @each_caller
 @each_mark
+@pytest.mark.sampled(2)
 def test_bodies_nest_up_to_the_limit(mark, caller):
     assert nested(LIMIT, mark, caller)(jnp.zeros(2)).tolist() == [LIMIT, LIMIT]
 
 
 @each_caller
+@pytest.mark.sampled(1)
 def test_one_more_is_refused_by_naming_the_limit(caller):
     with pytest.raises(PlacementError, match=f"inside {LIMIT} other Python bodies.*limit"):
         nested(LIMIT + 1, "python", caller)(jnp.zeros(2))
@@ -36,6 +38,7 @@ def test_one_more_is_refused_by_naming_the_limit(caller):
 @each_caller
 @each_mark
 @pytest.mark.parametrize("timeout", [None, 100])
+@pytest.mark.sampled(1)
 def test_a_body_that_calls_itself_without_end_is_an_error_and_can_be_called_again(
     mark, caller, timeout
 ):

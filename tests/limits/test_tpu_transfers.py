@@ -36,12 +36,14 @@ def too_large():
     return placement.jit(program_with(LIMIT + 1), rehearse="tpu")
 
 
+@pytest.mark.slow
 def test_a_program_at_the_limit_is_planned():
     plan = placement.plan(program_with(LIMIT), target="tpu")(ARRAY)
     assert plan.bytes_to_host + plan.bytes_to_device == (LIMIT - FOR_FAILURES) * 2048 * 4
 
 
 @pytest.mark.parametrize("stage", ["plan", "lower"])
+@pytest.mark.slow
 def test_one_more_is_refused_before_anything_is_compiled(too_large, stage):
     with pytest.raises(PlacementError, match=REFUSAL):
         getattr(too_large, stage)(ARRAY)

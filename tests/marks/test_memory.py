@@ -94,6 +94,7 @@ LARGE = [jnp.full((2048, 2048), i + 1.0) for i in range(3)]
 
 
 @pytest.mark.parametrize("mark", MARKS)
+@pytest.mark.sampled(1)
 def test_a_large_region_on_host_memory_runs_part_by_part(mark):
     step = placement.jit(momentum_step(offloaded(MARKS[mark])), rehearse="tpu")
     plan = step.plan(LARGE, to_host(LARGE))
@@ -122,6 +123,7 @@ def test_a_region_is_cut_at_a_sum_over_its_leaves_and_streams_on_both_sides_of_i
     assert_same(to_device(step(LARGE, to_host(LARGE))), expected)
 
 
+@pytest.mark.slow
 def test_a_streamed_region_that_does_not_depend_on_its_loop_runs_once():
     def build(mark):
         def f(state, gradients):

@@ -85,6 +85,7 @@ def test_a_mark_adds_no_staleness():
 
 @pytest.mark.parametrize("via", ROUTES)
 @pytest.mark.parametrize("transform", [lambda f: f, jax.grad], ids=["call", "grad"])
+@pytest.mark.sampled(1)
 def test_repeated_eager_calls_compile_once(via, transform, caplog):
     def body(x, rate):
         x = jax.lax.fori_loop(0, 3, lambda _, y: jax.nn.softplus(y), x)
@@ -118,6 +119,7 @@ VALUES = {
 @pytest.mark.parametrize("via", ROUTES)
 @pytest.mark.parametrize("kind", VALUES)
 @pytest.mark.parametrize("copies", [1, 3], ids=["alone", "packed"])
+@pytest.mark.sampled(9)
 def test_every_kind_of_array_crosses_both_ways(kind, via, copies):
     constant = VALUES[kind]
 

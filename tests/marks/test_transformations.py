@@ -80,12 +80,14 @@ def check(body, transform, via, inside):
 @pytest.mark.parametrize("inside", [True, False], ids=["inside", "outside"])
 @pytest.mark.parametrize("via", ROUTES)
 @pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.sampled(2)
 def test_each_transformation_on_each_route(transform, via, inside):
     check(BODIES["constant"], TRANSFORMS[transform], via, inside)
 
 
 @pytest.mark.parametrize("transform", ["grad", "vmap", "hessian"])
 @pytest.mark.parametrize("body", BODIES)
+@pytest.mark.sampled(1)
 def test_each_kind_of_body(body, transform):
     check(BODIES[body], TRANSFORMS[transform], "callback", inside=True)
     check(BODIES[body], TRANSFORMS[transform], "compute_on", inside=False)
@@ -93,11 +95,13 @@ def test_each_kind_of_body(body, transform):
 
 @pytest.mark.parametrize("via", ROUTES)
 @pytest.mark.parametrize("transform", ["grad", "vmap", "remat"])
+@pytest.mark.sampled(3)
 def test_custom_vjp_in_a_body_is_honoured(transform, via):
     check(clipped, TRANSFORMS[transform], via, inside=True)
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.sampled(1)
 def test_eager_transformations_run_on_the_host(transform):
     result, callbacks = counted(TRANSFORMS[transform](on_host(BODIES["scan"], via="callback")), X)
     assert_same(result, TRANSFORMS[transform](BODIES["scan"])(X), 1e-4)

@@ -14,6 +14,7 @@ COMPILED = dict(zip(PROGRAMS, [2.4, 3.1, 4.7, 8.3, 16.3, 16.3, 0.12, 0.034, 0.03
 
 @pytest.mark.isolated(devices=4)
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sampled(4)
 def test_the_estimate_is_near_the_compilers_figure_and_a_recipe_gets_no_advice(name):
     step, args = PROGRAMS[name][0](jax.devices())
     plan = placement.plan(step, target="tpu")(*args)

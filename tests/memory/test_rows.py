@@ -19,6 +19,7 @@ SPECS |= {"rows twice": (("a", "b"),)}
 @pytest.mark.isolated(devices=4)
 @pytest.mark.parametrize("mark", MARKS)
 @pytest.mark.parametrize("spec", SPECS)
+@pytest.mark.sampled(1)
 def test_each_access_gives_the_unmarked_values_and_moves_little(spec, mark):
     rng = np.random.default_rng(0)
     table, rows = (rng.normal(size=(n, 256)).astype(np.float32) for n in (2048, 32))

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from placement import on_device, on_host, to_device, to_host
 optax = pytest.importorskip("optax")
 from examples import large_model  # noqa: E402
 from tests.support import large_programs as large  # noqa: E402
+from tests.support import library, quoted_errors  # noqa: E402
 
 MARKS = {"on_host": on_host, "on_device": on_device}
 
@@ -49,6 +49,7 @@ def loss(params, x):
 @pytest.mark.parametrize("count", [1, 4])
 @pytest.mark.parametrize("mark", MARKS)
 @pytest.mark.parametrize("name", large.OPTIMIZERS)
+@pytest.mark.sampled(1)
 def test_a_streamed_optimizer_gives_the_unmarked_values(name, mark, count):
     optimizer, rng = large.OPTIMIZERS[name], np.random.default_rng(0)
     shapes = {"stack": (3, 128, 128), "scales": (3, 128), "head": (128, 128)}
@@ -80,6 +81,7 @@ def test_a_streamed_optimizer_gives_the_unmarked_values(name, mark, count):
 
 @pytest.mark.isolated(devices=4, timeout=200)
 @pytest.mark.parametrize(("count", "remat"), [(1, False), (4, True)])
+@pytest.mark.slow
 def test_a_model_in_host_memory_gives_the_unmarked_losses(count, remat):
     params, state, tokens = large_model.toy_problem()
     plain = to_device((params, state))
@@ -89,9 +91,15 @@ def test_a_model_in_host_memory_gives_the_unmarked_losses(count, remat):
     np.testing.assert_allclose(large_model.losses(step, *stored, tokens, 5), expected, rtol=0.01)
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("flax"), reason="needs flax")
+@pytest.fixture
+def flax():
+    library("flax.nnx")
+
+
+@pytest.mark.usefixtures("flax")
 @pytest.mark.isolated(devices=4, timeout=200)
 @pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.sampled(1)
 def test_a_flax_model_in_host_memory_gives_the_unmarked_losses(count):
     from flax import nnx
 
@@ -137,8 +145,9 @@ def test_the_gradient_of_a_weight_that_a_loop_closes_over(jit):
         return jax.lax.map(lambda x: mark(jnp.dot)(x, w), jnp.eye(3)).sum()
 
     w = jnp.arange(3.0)
-    with pytest.raises(placement.PlacementError, match=r"closes over .* `to_device`"):
-        jit(jax.grad(total))(to_host(w))
+    for gradient in (jit(jax.grad(total)), jax.grad(jit(total))):
+        with pytest.raises(placement.PlacementError, match=r"`dot` .* closes over .* `to_device`"):
+            gradient(to_host(w))
     fixed = jit(jax.grad(lambda w: total(to_device(w))))(to_host(w))
     np.testing.assert_allclose(to_device(fixed), jax.grad(total)(w, lambda f: f))
 
@@ -185,3 +194,16 @@ def test_a_gradient_that_would_hang_the_tpu_compiler_is_refused():
         placement.plan(gradient, target="tpu")(to_host((matrices, scales)), x)
     assert placement.plan(gradient, target="tpu")((to_host(matrices), scales), x).bytes_to_host
     assert placement.plan(gradient, target="gpu")(to_host((matrices, scales)), x).bytes_to_host
+
+
+def test_a_loop_that_fetches_such_a_weight_itself_is_explained_under_placement_jit():
+    def total(w):
+        return jax.lax.map(lambda x: x @ to_device(w), jnp.eye(3)).sum()
+
+    w = to_host(jnp.arange(3.0))
+    for gradient in (placement.jit(jax.grad(total)), jax.grad(placement.jit(total))):
+        with pytest.raises(placement.PlacementError, match=r"`total` .* closes over"):
+            gradient(w)
+    with pytest.raises(ValueError, match="<host>") as caught:
+        jax.jit(jax.grad(total))(w)
+    assert any(words in str(caught.value) for words in quoted_errors())

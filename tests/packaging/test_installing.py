@@ -2,6 +2,7 @@
 
 import email
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -9,11 +10,11 @@ import sys
 import zipfile
 from pathlib import Path
 
-import jax
 import pytest
 from packaging.requirements import Requirement
 
 from tests.support.processes import ROOT
+from tools import release
 
 pytestmark = pytest.mark.install
 
@@ -77,6 +78,7 @@ def user_environment(directory):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git_url"])
+@pytest.mark.slow
 def test_the_first_example_runs_outside_the_checkout(origin, pip, tmp_path, request):
     python, packages = user_environment(tmp_path)
     install = "install", "--no-deps", "--ignore-installed", request.getfixturevalue(origin)
@@ -97,14 +99,25 @@ def test_the_wheel_holds_the_package_with_its_data_and_nothing_else(wheel):
     assert tables and names == {*modules, "placement/py.typed", *tables}
 
 
-@pytest.mark.parametrize("name", ["jax", "jaxlib"])
-def test_the_metadata_admits_this_jax_and_no_unsupported_one(wheel, name):
+def admitted_by(wheel, name, candidates, extra=None):
     with zipfile.ZipFile(wheel) as archive:
         (path,) = (path for path in archive.namelist() if path.endswith("/METADATA"))
         lines = email.message_from_bytes(archive.read(path)).get_all("Requires-Dist")
-    (versions,) = (r.specifier for r in map(Requirement, lines) if r.name == name and not r.marker)
-    candidates = ["0.4.38", "0.9.2", "0.10.1", "0.10.2", jax.__version__]
-    assert list(versions.filter(candidates, prereleases=True)) == candidates[-2:]
+    for requirement in map(Requirement, lines):
+        applies = not requirement.marker or requirement.marker.evaluate({"extra": extra or ""})
+        if requirement.name == name and applies:
+            candidates = list(requirement.specifier.filter(candidates))
+    return candidates
+
+
+@pytest.mark.parametrize("name", ["jax", "jaxlib"])
+def test_the_metadata_admits_the_supported_releases_and_only_their_patches(wheel, name):
+    supported = list(release.supported())
+    major, minor, patch = map(int, supported[-1].split(".")[:3])
+    next_patch, next_minor = f"{major}.{minor}.{patch + 1}", f"{major}.{minor + 1}.0"
+    candidates = ["0.4.38", "0.9.2", "0.10.1", *supported, next_patch, next_minor]
+    assert admitted_by(wheel, name, candidates) == [*supported, next_patch]
+    assert admitted_by(wheel, "jax", candidates, extra="test") == supported
 
 
 def test_pip_refuses_to_install_it_beside_an_older_jax(pip, wheel, tmp_path):
@@ -115,4 +128,4 @@ def test_pip_refuses_to_install_it_beside_an_older_jax(pip, wheel, tmp_path):
         archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
     done = run(*pip, "install", "--dry-run", "--no-index", older, wheel, cwd=tmp_path, check=False)
     assert done.returncode != 0
-    assert "depends on jax>=0.10.2" in done.stdout + done.stderr
+    assert re.search(r"depends on jax.*>=0\.10\.2", done.stdout + done.stderr)

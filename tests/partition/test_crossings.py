@@ -92,6 +92,7 @@ def fewest_by_brute_force(graph):
 @pytest.mark.parametrize(
     "sides", [("device", "callback", "effect"), ("device", "glue", "callback")]
 )
+@pytest.mark.sampled(1)
 def test_one_route_crosses_the_minimum_number_of_times(sides):
     for seed in range(60):
         graph, log = random_graph(seed, sides), []

@@ -28,6 +28,7 @@ seeded = settings(
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @seeded
 @given(data=st.data(), target=st.sampled_from(TARGETS))
+@pytest.mark.slow
 def test_values_equal_the_unmarked_programs(transform, data, target):
     loops = () if "grad" in transform else ("while",)
     program = data.draw(programs(control=("scan", "cond", "switch", *loops)))
@@ -43,6 +44,7 @@ def test_values_equal_the_unmarked_programs(transform, data, target):
 @pytest.mark.parametrize("transform", ["plain", "grad", "vmap"])
 @seeded
 @given(program=programs(control=("scan",)), target=st.sampled_from(TARGETS))
+@pytest.mark.sampled(1)
 def test_plans_count_the_callbacks_that_run_under_an_outer_transform(transform, program, target):
     placed = jax.jit(TRANSFORMS[transform](placement.jit(build(program), rehearse=target)))
     plan = placement.plan(placed)(matrix())

@@ -145,6 +145,7 @@ CPU_ONLY = {
 
 
 @pytest.mark.parametrize("name", CPU_ONLY)
+@pytest.mark.sampled(2)
 def test_only_what_the_target_cannot_run_moves(name):
     fun, primitive = CPU_ONLY[name]
     f = placement.jit(fun, rehearse="tpu")

@@ -78,6 +78,7 @@ def test_arguments_that_are_not_arrays_reach_the_planned_function():
     assert placement.plan(f, target="tpu")(shape(4), 2, target="host").bytes_to_host == 8
 
 
+@pytest.mark.slow
 def test_text_and_json_are_the_same_in_another_run_and_folder(tmp_path):
     source = (
         "import jax, jax.numpy as jnp, placement\n"
@@ -138,7 +139,8 @@ def test_advice_for_a_heavy_backward_pass():
         return jnp.sum(on_host(cheap)(a) ** 2)
 
     advice = only_advice(jax.grad(loss), shape(1000, 1000))
-    assert advice.startswith(here(loss, 1))
+    # JAX 0.12.2 records the line of the product itself, and earlier releases that of the call.
+    assert advice.startswith((here(backward, 1), here(loss, 1)))
     assert "backward pass of `cheap`" in advice and "2 GFLOP" in advice
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import placement
 from placement import progress
-from tests.support import assert_same
+from tests.support import assert_same, library
 from tests.support.ways import settled
 
 
@@ -19,8 +19,9 @@ def their_deprecations_ignored():
 
 
 @pytest.mark.parametrize("differentiated", [False, True], ids=["value", "grad"])
+@pytest.mark.sampled(1)
 def test_a_diffrax_solve_has_a_bar_over_its_steps(bars, differentiated):
-    diffrax = pytest.importorskip("diffrax")
+    diffrax = library("diffrax")
 
     def solve(rate):
         term = diffrax.ODETerm(lambda t, y, rate: -rate * y)
@@ -34,7 +35,7 @@ def test_a_diffrax_solve_has_a_bar_over_its_steps(bars, differentiated):
 
 
 def test_numpyro_sampling_has_a_bar_over_its_draws(bars):
-    infer = pytest.importorskip("numpyro.infer")
+    infer = library("numpyro.infer")
 
     def sample(key):
         kernel = infer.HMC(potential_fn=lambda x: x**2 / 2, adapt_step_size=False, step_size=0.5)

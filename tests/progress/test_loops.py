@@ -84,6 +84,7 @@ LOOPS = {
 
 @three_ways
 @pytest.mark.parametrize("case", LOOPS)
+@pytest.mark.sampled(7)
 def test_each_outermost_loop_has_one_finished_bar(bars, way, case):
     fun, totals = LOOPS[case]
     x = jnp.float32(1)
@@ -114,6 +115,7 @@ TRANSFORMED = {
 
 @three_ways
 @pytest.mark.parametrize("case", TRANSFORMED)
+@pytest.mark.sampled(3)
 def test_a_transformed_loop_has_one_bar(bars, way, case):
     transform, fun, total = TRANSFORMED[case]
     xs = jnp.array([1.0, 25.0])

@@ -38,6 +38,7 @@ def mix(x, y):
 @three_ways
 @either
 @pytest.mark.parametrize("case", BATCHINGS)
+@pytest.mark.sampled(15)
 def test_batching_agrees_with_jax(way, vectorized, case):
     batched, *args = BATCHINGS[case]
     f = on_host.python(mix, returns=lambda *xs: jax.eval_shape(mix, *xs), vectorized=vectorized)

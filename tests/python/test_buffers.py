@@ -118,6 +118,7 @@ def test_a_kept_argument_that_was_also_returned_is_not_changed_by_the_next_body(
 
 @every_way
 @pytest.mark.parametrize("count", [1, 5], ids=["alone", "packed"])
+@pytest.mark.sampled(4)
 def test_results_may_have_any_layout(way, count):
     def views(x):
         unaligned = np.frombuffer(b"." + x.tobytes(), x.dtype, offset=1).reshape(x.shape)

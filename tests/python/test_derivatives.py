@@ -29,6 +29,7 @@ from tests.support.ways import both_jits, every_way, like_first, settled, three_
 
 
 @pytest.mark.parametrize("case", [*REVERSE, *FORWARD])
+@pytest.mark.sampled(2)
 def test_rules_agree_with_jax_however_they_are_called(case):
     transform, rule = (REVERSE[case], "vjp") if case in REVERSE else (FORWARD[case], "jvp")
     expected = jax.jit(transform(wave))(X, Y)

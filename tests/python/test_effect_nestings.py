@@ -114,6 +114,7 @@ MAY_REFUSE = {
 
 @pytest.mark.isolated
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PLACEMENT_PROGRAMS", 25))))
+@pytest.mark.sampled(2)
 def test_an_effect_runs_as_often_as_in_python_or_is_refused_while_tracing(seed):
     rng = random.Random(seed)
     names = rng.choices(list(CONSTRUCTS), k=rng.randint(1, 3))
@@ -121,6 +122,7 @@ def test_an_effect_runs_as_often_as_in_python_or_is_refused_while_tracing(seed):
 
 
 @pytest.mark.parametrize("name", CONSTRUCTS)
+@pytest.mark.sampled(2)
 def test_each_construct_where_it_is_the_same_in_every_step_of_a_scan(name):
     assert_counted(["scan", "invariant", name])
 

@@ -10,7 +10,7 @@ from jax import lax
 
 import placement
 from placement import on_host
-from tests.support import assert_same
+from tests.support import assert_same, quoted_errors
 from tests.support.ways import (
     WAYS,
     both_jits,
@@ -76,6 +76,7 @@ def nested(nest, log):
 
 
 @pytest.mark.parametrize("nest", NESTS)
+@pytest.mark.sampled(1)
 def test_nesting_and_derivatives_keep_the_count_and_the_order(nest):
     expected = []
     with jax.disable_jit():
@@ -221,14 +222,50 @@ UNCOUNTABLE = {
 }
 
 
-@three_ways
+NAMES_THE_EFFECT = r"`log` \(test_effects.py:\d+\).*exact=False"
+
+
 @pytest.mark.parametrize("case", UNCOUNTABLE)
-def test_where_the_count_cannot_be_promised_tracing_fails(way, case):
+def test_where_the_count_cannot_be_promised_tracing_fails(case):
     seen, log = logger()
-    with pytest.raises(
-        placement.PlacementError, match=r"`log` \(test_effects.py:\d+\).*exact=False"
-    ):
+    with pytest.raises(placement.PlacementError, match=NAMES_THE_EFFECT):
+        placement.jit(UNCOUNTABLE[case](nested([], log)))(jnp.array([-1.0, 2.0]))
+    assert not seen
+
+
+@pytest.mark.parametrize(
+    ("transform", "construct"),
+    [(jax.vmap, in_cond), (jax.vmap, in_while), (lambda f: jax.vmap(jax.grad(f)), jax.checkpoint)],
+)
+def test_a_transformation_of_a_placement_jit_names_the_effect_too(transform, construct):
+    seen, log = logger()
+    with pytest.raises(placement.PlacementError, match=NAMES_THE_EFFECT):
+        transform(placement.jit(construct(nested([], log))))(jnp.array([-1.0, 2.0]))
+    assert not seen
+
+
+def test_an_effect_in_a_jit_that_was_traced_earlier_is_refused_without_its_name():
+    seen, log = logger()
+    helper, x = jax.jit(nested([], log)), jnp.array([-1.0, 2.0])
+    helper.trace(x[0])
+    with pytest.raises(placement.PlacementError, match=r"^An effect .* `cond` .*exact=False"):
+        placement.jit(jax.vmap(in_cond(helper)))(x)
+    assert not seen
+
+
+def test_among_several_effects_the_refusal_names_the_last_ones_first():
+    first, second = (on_host.effect(print, name=name) for name in ("first", "second"))
+    with pytest.raises(placement.PlacementError, match=r"One of the effects `second`.*`first`"):
+        placement.jit(lambda x: (first(x), jax.vmap(in_cond(nested([], second)))(x)))(jnp.ones(2))
+
+
+@pytest.mark.parametrize("way", [WAYS["eager"], jax.jit], ids=["eager", "jax"])
+@pytest.mark.parametrize("case", UNCOUNTABLE)
+def test_outside_every_mark_jax_refuses_in_words_that_the_manual_quotes(way, case):
+    seen, log = logger()
+    with pytest.raises(Exception, match="not supported in") as caught:
         way(UNCOUNTABLE[case](nested([], log)))(jnp.array([-1.0, 2.0]))
+    assert any(words in str(caught.value) for words in quoted_errors())
     assert not seen
 
 

@@ -96,6 +96,7 @@ def test_the_solves_rules_match_finite_differences(way, phase):
 
 
 @three_ways
+@pytest.mark.sampled(1)
 def test_the_solve_has_a_right_hessian_inside_custom_linear_solve(way):
     def dense(d, b):
         return jnp.linalg.solve(jnp.diag(2 + d) - jnp.eye(4, k=1) - jnp.eye(4, k=-1), b)
@@ -109,6 +110,7 @@ def test_the_solve_has_a_right_hessian_inside_custom_linear_solve(way):
 
 @both_jits
 @pytest.mark.parametrize("transform", [None, jax.grad, jax.vmap], ids=["plain", "grad", "vmap"])
+@pytest.mark.sampled(2)
 def test_a_long_scan_logs_every_step_once_and_in_order_across_calls(way, transform):
     history = []
     log = on_host.effect(history.append)

@@ -39,6 +39,7 @@ each_derivative = pytest.mark.parametrize("derive", DERIVATIVES.values(), ids=DE
         pytest.param(lambda i: (i,), [[i] for i in range(6)], id="the index"),
     ],
 )
+@pytest.mark.sampled(4)
 def test_a_derivative_does_not_hoist_an_effect_out_of_a_scan(derive, arguments, expected):
     """jax#16637"""
 

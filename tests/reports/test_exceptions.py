@@ -57,6 +57,7 @@ def test_the_bodys_own_exception_is_raised_on_a_cold_and_on_a_warm_call(program)
 
 @pytest.mark.isolated(devices=2, timeout=60)
 @pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.sampled(2)
 def test_an_exception_in_a_sharded_program_neither_hangs_nor_aborts(program):
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("i",)), jax.P("i"))
     alternate(program, lambda x: jax.device_put(x, sharding))

@@ -48,6 +48,7 @@ def test_a_compilation_is_seen_by_these_tests():
 
 @each_mark
 @pytest.mark.parametrize("marked_anew", [False, True])
+@pytest.mark.sampled(1)
 def test_100_eager_calls_compile_once_and_leave_nothing_behind(mark, marked_anew):
     """jax#31319"""
 

@@ -55,6 +55,7 @@ CASES += [(name, "eager") for name in PROGRAMS if name not in ("scan", "cond", "
 
 
 @pytest.mark.parametrize(("name", "how"), CASES)
+@pytest.mark.sampled(19)
 def test_the_call_raises_the_exception_itself_and_the_next_call_works(name, how):
     f = PROGRAMS[name]
     if how != "eager":

@@ -31,6 +31,7 @@ PENDING = {
 
 
 @pytest.mark.parametrize("case", PENDING)
+@pytest.mark.sampled(1)
 def test_pending_effects_finish_first(case):
     lines = run_script(PRELUDE + PENDING[case], timeout=60).stdout.split()
     assert (sorted(lines) if case == "inexact" else lines) == list("0123456789")

@@ -53,6 +53,7 @@ def in_order(steps, path=()):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PLACEMENT_PROGRAMS", 24))))
+@pytest.mark.sampled(3)
 def test_generated_programs(seed):
     rng, seen, failing = random.Random(seed), [], [None]
     steps, way = generate(rng, itertools.count()), rng.choice(list(JITS))

@@ -15,7 +15,7 @@ import pytest
 
 import placement
 from placement import on_host
-from placement._compat import context
+from placement._compat import confinement
 from placement._host import interrupts, threads
 from tests.support.ways import like_first
 
@@ -73,6 +73,7 @@ def programs(queued):
 @pytest.mark.isolated(timeout=180)
 @pytest.mark.parametrize("name", ["eager", "jit", "tpu", "batch", "float64", "timeout", "queue"])
 @jax.default_matmul_precision("highest")  # A setting that has to be carried to the host.
+@pytest.mark.sampled(1)
 def test_an_interrupt_at_any_line_leaves_nothing_changed(name):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     queued, x = set(), np.float32([1, 2])
@@ -85,7 +86,7 @@ def test_an_interrupt_at_any_line_leaves_nothing_changed(name):
 
     for _ in range(20):  # Later calls take the same steps.
         call()
-    read_settings, _ = context.saved_state()
+    read_settings, _ = confinement.saved_state()
     settings = read_settings()
     for step in itertools.count():
         with mock.patch.object(interrupts, "_GRACE_SECONDS", 0):

@@ -79,6 +79,7 @@ for name, way in ways.items():
         ("jax.jit", "sleep", 1),
     ],
 )
+@pytest.mark.sampled(1)
 def test_an_uncaught_interrupt_ends_the_process(jit, wait, warm_calls):
     script = f"""
 f = {jit}(on_host.python(stuck({wait}), returns=lambda x: x))
@@ -92,6 +93,7 @@ f(late(1)).block_until_ready()
 
 
 @pytest.mark.parametrize("rehearse", [None, "tpu"])
+@pytest.mark.sampled(1)
 def test_an_interrupt_between_bodies_ends_an_endless_loop(rehearse):
     script = f"""
 def tick(i):

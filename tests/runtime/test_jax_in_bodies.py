@@ -38,6 +38,7 @@ def bodies(ones, key):
 
 
 @pytest.mark.isolated(cores=1)
+@pytest.mark.slow
 def test_more_queued_calls_than_the_device_has_slots_finish_on_one_core():
     x = jnp.full((600, 600), 1 / 600, jnp.float32)
     adders = bodies(jnp.ones((2, 2)), jax.random.key(0))
@@ -96,6 +97,7 @@ def test_the_body_sees_the_callers_64_bit_setting(way, timeout):
 @every_way
 @pytest.mark.parametrize("timeout", [None, 60])
 @pytest.mark.isolated
+@pytest.mark.sampled(4)
 def test_subnormal_numbers_are_not_flushed(way, timeout):
     def body(x):
         return np.array([np.float32(1e-38) / (8 * x) > 0, sys.float_info.min / 8 > 0])

@@ -110,6 +110,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_workers():
 @needs_cpu_backend
 @pytest.mark.isolated(cores=1)
 @pytest.mark.parametrize("how", ["default_device", "device_put", "shard_map"])
+@pytest.mark.sampled(1)
 def test_a_body_that_names_devices_does_not_deadlock(how):
     slow, sine = jax.jit(lambda x: x @ x @ x @ x @ x @ x), jax.jit(jnp.sin)
 

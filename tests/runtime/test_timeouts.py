@@ -25,6 +25,7 @@ def stuck_if_negative(x):
 @pytest.mark.isolated
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("effect", [False, True], ids=["python", "effect"])
+@pytest.mark.sampled(1)
 def test_a_timeout_shows_where_the_body_was_and_the_next_call_works(way, effect):
     mark = on_host.effect if effect else on_host.python
     f = WAYS[way](mark(stuck_if_negative, returns=lambda x: x, timeout=1, name="fetch"))

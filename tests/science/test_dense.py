@@ -45,6 +45,7 @@ RULES = {
 
 @three_ways
 @pytest.mark.parametrize("rules", RULES)
+@pytest.mark.sampled(1)
 def test_every_mix_of_modes_agrees_with_jax(way, rules):
     def derivatives(f):
         modes = jax.jacfwd, jax.jacrev
@@ -70,6 +71,7 @@ def by_jax(transform):
 
 @pytest.mark.parametrize("way", [lambda f: f, placement.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("rules", ["given", "differences"])
+@pytest.mark.sampled(1)
 def test_pytrees_pass_check_grads_to_second_order(way, rules):
     given = {"jacobian": by_jax(jax.jacobian), "hessian": by_jax(jax.hessian)}
     f = on_host.python(
@@ -87,6 +89,7 @@ def test_pytrees_pass_check_grads_to_second_order(way, rules):
 
 
 @pytest.mark.parametrize("case", [*REVERSE, *FORWARD])
+@pytest.mark.sampled(2)
 def test_differences_agree_with_jax_however_they_are_called(case):
     transform, other = (REVERSE[case], "jvp") if case in REVERSE else (FORWARD[case], "vjp")
     expected, dense = jax.jit(transform(wave))(X, Y), {"jacobian": FD, "argnums": (0, 1)}
@@ -97,6 +100,7 @@ def test_differences_agree_with_jax_however_they_are_called(case):
 
 @pytest.mark.parametrize("vectorized", [False, True, "expand_dims"])
 @pytest.mark.parametrize("rules", [[], ["vjp"], ["jvp"]], ids=str)
+@pytest.mark.sampled(1)
 def test_a_hessian_through_a_batch_with_a_shared_argument(vectorized, rules):
     def hessian(f):
         return jax.hessian(lambda x, y: (jax.vmap(f, (0, None))(x, y) ** 2).sum(), (0, 1))

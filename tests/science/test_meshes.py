@@ -15,6 +15,7 @@ from tests.support.science import loss_of
 @pytest.mark.isolated(devices=4)
 @pytest.mark.parametrize("jit", ["placement", "jax"])
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "shard_map"])
+@pytest.mark.sampled(1)
 def test_values_and_derivatives_are_those_of_the_unmarked_program(kind, jit):
     axes = getattr(jax.sharding.AxisType, kind, jax.sharding.AxisType.Auto)
     mesh = jax.make_mesh((4,), ("i",), axis_types=(axes,))

@@ -27,6 +27,7 @@ def test_a_batch_counts_as_one_call(way, order):
 
 @three_ways
 @pytest.mark.parametrize("vectorized", [False, True, "expand_dims"])
+@pytest.mark.sampled(4)
 def test_jacrev_solves_once(way, vectorized):
     calls, x = collections.Counter(), np.linspace(0, 1, 40, dtype=np.float32).reshape(2, 20)
     f = host_wave(calls, vectorized=vectorized)
@@ -64,6 +65,7 @@ def noisy(noise, **options):
 
 @pytest.mark.parametrize("vectorized", [False, True])
 @pytest.mark.parametrize("size", [16, 5000])
+@pytest.mark.sampled(1)
 def test_a_rebuilt_pullback_must_give_the_same_output(size, vectorized):
     def run(noise, pullbacks):
         f = jax.vmap(noisy(noise, pullbacks=pullbacks, vectorized=vectorized))
@@ -79,6 +81,7 @@ def test_a_rebuilt_pullback_must_give_the_same_output(size, vectorized):
 @pytest.mark.parametrize(
     "way", [lambda f: f, placement.jit, jax.vmap], ids=["eager", "jit", "vmap"]
 )
+@pytest.mark.sampled(1)
 def test_a_pullback_lives_as_long_as_it_can_be_used(way):
     alive, calls = weakref.WeakSet(), []
 
@@ -153,6 +156,7 @@ def test_gradients_for_each_element_are_not_summed(way):
 
 
 @pytest.mark.parametrize("case", [*REVERSE, *FORWARD])
+@pytest.mark.sampled(4)
 def test_expand_dims_agrees_with_jax_however_it_is_called(case):
     transform, f = {**REVERSE, **FORWARD}[case], host_wave(vectorized="expand_dims")
     assert_same(placement.jit(transform(f))(X, Y), jax.jit(transform(wave))(X, Y))

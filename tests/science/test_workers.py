@@ -129,6 +129,7 @@ def test_a_later_element_that_hangs_does_not_hold_up_an_exception():
         placement.jit(jax.vmap(like_first(body, workers=2)))(X)
 
 
+@pytest.mark.slow
 def test_the_timeout_is_for_each_call():
     def body(x):
         time.sleep(60 if x == 105 else 0.8)

@@ -80,6 +80,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.sampled(1)
 def test_it_agrees_with_a_64_bit_program(name):
     def program(mark):
         last = cubed if name == "custom_vjp" else lambda y: y
@@ -168,6 +169,7 @@ OWN_RULES = {
 
 
 @pytest.mark.parametrize("name", OWN_RULES)
+@pytest.mark.sampled(1)
 def test_functions_with_rules_of_their_own_keep_them(name):
     def derivatives(f):
         def summed(x):

@@ -1,6 +1,8 @@
 """What tests share."""
 
 import contextlib
+import importlib.util
+import os
 import re
 import sys
 
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 
 import placement
+from tests.support.processes import ROOT
 
 ROUTES = ("compute_on", "callback")
 TARGETS = ("cpu", "gpu", "tpu")
@@ -42,6 +45,30 @@ def program_fails(match):
     yield
     jax.effects_barrier()
     assert doubles.ignored[before:] and re.search(match, str(doubles.ignored[-1]))
+
+
+def library(name):
+    """Import an ecosystem library. Skips if it is not installed, or does not work on this JAX.
+
+    With `PLACEMENT_LIBRARIES=all` neither is allowed. CI runs so on one JAX.
+    """
+    package = name.partition(".")[0]
+    try:
+        return importlib.import_module(name)
+    except (ImportError, AttributeError) as error:
+        if os.environ.get("PLACEMENT_LIBRARIES") == "all":
+            raise
+        reason = f"{package} is not installed"
+        if importlib.util.find_spec(package):
+            reason = f"{package} cannot be imported on JAX {jax.__version__}: {error}"
+    pytest.skip(reason, allow_module_level=True)
+
+
+def quoted_errors():
+    """The words of JAX's own errors, as the page on errors quotes them."""
+    page = (ROOT / "docs" / "errors.md").read_text(encoding="utf-8")
+    section = page.partition("## JAX's own refusals")[2].partition("\n## ")[0]
+    return re.findall(r'"([^"|]+)"', section)
 
 
 def counted(fun, *args, **kwargs):

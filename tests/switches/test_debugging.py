@@ -99,6 +99,7 @@ CHECKS = {
 @each_mark
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("jit_is_outside", [True, False])
+@pytest.mark.sampled(10)
 def test_checkify_finds_errors_inside_a_body(mark, check, jit_is_outside):
     fun, errors, message = CHECKS[check]
     if jit_is_outside:
@@ -125,6 +126,7 @@ def test_checkify_passes_over_python_bodies_and_runs_an_effect_once():
 @each_mark
 @three_ways
 @pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.sampled(8)
 def test_debug_print_in_a_body_prints_once_a_step(mark, way, ordered, capsys):
     @mark
     def step(x):

@@ -43,6 +43,7 @@ def test_enable_x64_widens_what_a_body_computes(mark, way):
 
 @each_mark
 @three_ways
+@pytest.mark.sampled(4)
 def test_threefry_partitionable_chooses_the_random_bits(mark, way):
     def draw(key):
         return jax.random.bits(key, (4,))

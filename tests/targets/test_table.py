@@ -7,9 +7,10 @@ import jax.extend.backend
 import jax.numpy as jnp
 import pytest
 from jax.extend.core import Primitive, primitives
+from packaging.version import Version
 
 import placement
-from placement._compat import closest_version
+from placement._compat.releases import closest_version
 from placement._targets import FAMILIES, _table, family
 from tools import compilers
 from tools.capabilities.catalogue import UNPROBED, probes
@@ -19,7 +20,11 @@ from tools.capabilities.table import dumps
 from tools.measure_capabilities import PAGE, TABLES, tables
 
 DATA = tables()
-VERSIONS = ("0.10.2", "0.11.2", "0.12.1")
+# For each target, the releases of JAX whose compiler was measured, oldest first.
+VERSIONS = {
+    target: sorted((name[4:] for name in DATA if name.startswith(target)), key=Version)
+    for target in compilers.TARGETS
+}
 LEFT_OUT = {name for names in UNPROBED.values() for name in names.split()}
 PROBED = {probe.primitive for probe in probes().values()}
 
@@ -32,7 +37,7 @@ def pairs(listing):
 
 
 def in_use(target):
-    return f"{target}-{closest_version(VERSIONS)}"
+    return f"{target}-{closest_version(VERSIONS[target])}"
 
 
 def excluded(table):
@@ -48,16 +53,23 @@ def test_the_table_is_as_the_tool_writes_it(table):
     assert (TABLES / f"{table}.json").read_text() == dumps(DATA[table]) + "\n"
 
 
-def test_each_compiler_of_each_supported_jax_was_measured():
-    assert set(DATA) == {f"{target}-{v}" for target in compilers.TARGETS for v in VERSIONS}
-    for version in VERSIONS:
+def test_each_table_was_measured_with_the_compiler_of_its_release():
+    for versions in VERSIONS.values():
+        assert set(versions) >= {"0.10.2", "0.11.2", "0.12.1"}
+    for version in VERSIONS["gpu"]:
         assert DATA[f"gpu-{version}"]["measured_with"]["jax-cuda13-plugin"] == version
-    assert len({DATA[f"tpu-{v}"]["measured_with"]["libtpu"] for v in VERSIONS}) == len(VERSIONS)
+    libtpus = {DATA[f"tpu-{v}"]["measured_with"]["libtpu"] for v in VERSIONS["tpu"]}
+    assert len(libtpus) == len(VERSIONS["tpu"])
 
 
 @pytest.mark.parametrize(
     ("running", "expected"),
-    [((0, 10, 2), "0.10.2"), ((0, 11, 0), "0.10.2"), ((0, 11, 2), "0.11.2"), ((1, 0, 0), "0.12.1")],
+    [
+        ((0, 10, 2), "0.10.2"),
+        ((0, 11, 0), "0.10.2"),
+        ((0, 11, 2), "0.11.2"),
+        ((99, 0, 0), VERSIONS["tpu"][-1]),
+    ],
 )
 def test_a_jax_takes_the_newest_table_that_is_not_newer_than_it(running, expected, monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", running)
@@ -98,7 +110,7 @@ def test_every_probed_primitive_has_one_verdict_per_family(table):
     assert not passed & excluded(table)
     judged = {primitive for primitive, _ in passed | excluded(table)}
     # An older JAX lacks some primitives.
-    assert judged == PROBED if table.endswith(VERSIONS[-1]) else judged <= PROBED
+    assert judged == PROBED if table.endswith(VERSIONS[table[:3]][-1]) else judged <= PROBED
     assert {name for _, name in passed} <= set(FAMILIES) - {"other"}
 
 
@@ -124,6 +136,7 @@ def test_only_what_the_device_lacks_is_moved(table):
 
 
 @each_target
+@pytest.mark.sampled(1)
 def test_nothing_allowed_in_compute_on_calls_lapack_in_this_jax(target):
     allowed = pairs(DATA[in_use(target)]["compute_on"])
     for probe in probes().values():
@@ -170,7 +183,7 @@ def test_a_compiler_is_not_loaded_without_its_environment(target, monkeypatch):
         compilers.devices(compilers.REFERENCE[target])
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("version", sorted({*VERSIONS["gpu"]} & {*VERSIONS["tpu"]}))
 def test_loops_and_double_precision_take_compute_on_only_on_a_gpu(version):
     for pair in (("scan", "float32"), ("while", "float32"), ("mul", "float64")):
         assert pair in pairs(DATA[f"gpu-{version}"]["compute_on"])

@@ -49,7 +49,7 @@ UNPROBED = {
         "call closed_call custom_jvp_call custom_lin custom_vjp_call eval_jaxpr jit remat2"
     ),
     "Collectives, since the host program has one device": (
-        "all_gather all_to_all axis_index pmax pmin ppermute psum ragged_all_to_all"
+        "all_gather all_to_all axis_index pmax pmin ppermute psum psum_invariant ragged_all_to_all"
     ),
     "Effects, tokens and references": "after_all create_token dce_sink get swap",
     "Memory and sharding annotations": "device_put sharding_constraint",

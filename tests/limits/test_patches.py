@@ -1,10 +1,11 @@
-"""Our hooks into JAX, and the wrappers around its functions. These fail if JAX changes under one.
+"""The wrappers around JAX's functions. These fail if JAX changes under one.
 
 Those that keep an effect's count are tried by `tests/python/test_effect_nestings.py`.
 """
 
 import gc
 import importlib
+import json
 import re
 
 import jax
@@ -15,13 +16,9 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 
 import placement
-from placement import _compat, _doctor, on_host, to_device, to_host
-from placement._compat import equations, wrappers
+from placement import _doctor, on_host, to_device, to_host
+from placement._compat import equations, releases, wrappers
 from tests.support.processes import ROOT, run_script
-
-
-def test_this_jax_has_every_hook():
-    assert len(_compat.hooks) > 50 and not any(_compat.missing.values())
 
 
 @pytest.mark.isolated
@@ -29,49 +26,99 @@ def test_the_wrappers_pass_the_doctors_check():
     assert "the wrappers work" in _doctor._hooks().note
 
 
-WITHOUT_HOOKS = """
-    import pkgutil, jax, jax.numpy as jnp
+REPLACED = """
+    import json, sys
+    import jax, jax.experimental.checkify, jax.numpy as jnp
+    from jax.extend.core import Primitive
 
-    resolve = pkgutil.resolve_name
-    pkgutil.resolve_name = lambda name: resolve(name + "_renamed" * ({lacks}))
+    def functions_and_rules():
+        found = {}
+        for name, module in sys.modules.copy().items():
+            for key, value in vars(module).items() if name.startswith("jax._src") else ():
+                if isinstance(value, type) and value.__module__ == name:
+                    found.update({f"{key}.{k}": v for k, v in vars(value).items() if callable(v)})
+                elif isinstance(value, dict):
+                    rules = {k: v for k, v in value.items() if isinstance(k, Primitive)}
+                    found.update({f"{key}[{k}]": v for k, v in rules.items()})
+                elif callable(value):
+                    found[f"{name}.{key}"] = value
+        return found
+
+    before = functions_and_rules()
+
+    def report():
+        now = functions_and_rules()
+        names = [name for name in before if now[name] is not before[name]]
+        print(json.dumps([name.rpartition(".")[2] for name in names]))
+
     import placement
-    from placement import on_host
+    report()
+    jax.jit(placement.on_host(jnp.sin)).lower(1.0)
+    report()
+    jax.jit(placement.on_host.effect(print)).lower(1.0)
+    report()
+"""
+FOR_EFFECTS = {
+    "get_token_input",
+    "has_effects",
+    "primitive_jvps[reduce]",
+    "custom_partial_eval_rules[while]",
+}
+FOR_SCANS = {
+    "_scan_known_hoisting",
+    "primitive_linearizations[scan]",
+    "custom_partial_eval_rules[scan]",
+    "partial_eval_jaxpr_custom_rules[scan]",
+}
 
-    x = jnp.ones(2)
-    uses = dict(
-        compute_on=lambda: on_host(jnp.sin)(x),
-        callback=lambda: on_host(jnp.sin, via="callback")(x),
-        jit=lambda: placement.jit(jnp.sin)(x),
-        plan=lambda: placement.plan(jnp.sin)(x),
-        python=lambda: on_host.python(abs, returns=x)(x),
-        effect=lambda: on_host.effect(len)(x),
-    )
-    for name, use in uses.items():
-        try:
-            use()
-        except placement.PlacementError as error:
-            assert f"JAX {{jax.__version__}}, which lacks" in str(error), error
-            print(name)
-    jax.grad(lambda x: jax.lax.scan(lambda c, _: (c * x, None), x, length=2)[0])(1.0)
+
+def test_nothing_of_jax_is_replaced_before_a_program_needs_that():
+    lines = run_script(REPLACED, double=None).stdout.splitlines()
+    imported, with_a_region, with_an_effect = (set(json.loads(line)) for line in lines)
+    assert imported == set()
+    assert with_a_region == {"lower_jaxpr_to_module"}
+    for_scans = FOR_SCANS if releases.HOISTS_FROM_SCANS else set()
+    assert with_an_effect == with_a_region | FOR_EFFECTS | for_scans
+
+
+WITHOUT_A_WRAPPER = """
+    import jax, jax.numpy as jnp, placement
+    from jax import lax
+    from placement._compat import wrappers
+
+    wrappers.{wrapper} = lambda *_: None
+    calls = []
+    log = jax.jit(placement.on_host.effect(calls.append))
+    log.trace(jnp.float32(0))  # So no rule of ours runs where it is called.
+    add = lambda a, b: (log(a), a + b)[1]
+    total = lambda x: lax.reduce(x * jnp.ones(5), jnp.float32(0), add, [0])
+    loop = lambda x: lax.while_loop(lambda y: y < 3, lambda y: add(y, 1), x)
+    scan = lambda w: lax.scan(lambda x, _: (x * add(w, w), None), w, length=3)[0]
+    jax.block_until_ready(jax.jit(lambda x: {program})(jnp.float32(0)))
+    jax.effects_barrier()
+    print(len(calls))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("hook", "refused"),
+    ("wrapper", "program", "right"),
     [
-        ("._src.", "compute_on callback jit plan python effect"),
-        ("lower_jaxpr_to_module", "compute_on callback jit plan python effect"),
-        ("call_lowering", "compute_on"),
-        ("make_cpu_client", "callback python effect"),
-        ("cc_shard_arg", "jit"),
-        ("get_intermediate_shardings", "plan"),
-        ("_scan_known_hoisting", "python effect"),
-        ("get_token_input", "effect"),
+        ("before_dropping", "(total(x), x)[1]", [4, 5]),
+        ("before_unrolling", "jax.grad(total)(x)", [4, 5]),
+        ("before_splitting", "jax.linearize(loop, x)[1](x)", [3]),
     ],
 )
-def test_on_a_jax_without_a_hook_only_its_features_raise_and_name_the_version(hook, refused):
-    done = run_script(WITHOUT_HOOKS.format(lacks=f"{hook!r} in name"))
-    assert done.stdout.split() == refused.split(), done.stderr
+def test_without_its_wrapper_jax_would_miscount_an_effect(wrapper, program, right):
+    """If the count is right, this JAX no longer needs that wrapper."""
+    script = WITHOUT_A_WRAPPER.format(wrapper=wrapper, program=program)
+    assert int(run_script(script).stdout) not in right
+
+
+@pytest.mark.slow
+def test_a_scan_is_wrapped_only_on_a_jax_that_would_move_an_effect_out_of_it():
+    script = WITHOUT_A_WRAPPER.format(wrapper="keep_in_scans", program="jax.grad(scan)(x)")
+    assert int(run_script(script).stdout) == (1 if releases.HOISTS_FROM_SCANS else 3)
 
 
 def test_the_primitives_that_the_passes_rely_on_still_have_their_names():
@@ -88,6 +135,7 @@ def test_the_primitives_that_the_passes_rely_on_still_have_their_names():
 @pytest.fixture
 def attempts(monkeypatch):
     """The jaxprs that reach JAX's own function."""
+    wrappers.prepare_for_marks()
     seen, original = [], wrappers._with_memory_kinds_for_tokens
 
     def recording(lower, name, jaxpr, options):
@@ -145,8 +193,9 @@ def test_a_scan_without_our_effects_still_has_its_invariant_work_moved_out():
     def loss(x, w):
         return jax.lax.scan(lambda c, _: (c * jnp.sin(w), None), x, length=3)[0]
 
+    jax.jit(on_host.effect(print)).trace(1.0)  # This installs the wrappers.
     outermost = [eqn.primitive.name for eqn in jax.make_jaxpr(jax.grad(loss))(1.0, 2.0).eqns]
-    assert "sin" in outermost
+    assert ("sin" in outermost) == releases.HOISTS_FROM_SCANS
 
 
 def test_jaxs_own_effects_are_refused_in_jaxs_own_words():
@@ -170,6 +219,7 @@ def test_no_module_reads_the_frames_of_jax():
         ("_add_compile_options", "_try_compiler_options"),
     ],
 )
+@pytest.mark.sampled(1)
 def test_the_doctor_sees_that_jax_no_longer_calls_a_wrapper(wrapper, trial):
     script = f"""
         from placement import _doctor

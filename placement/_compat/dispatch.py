@@ -1,0 +1,70 @@
+"""A dispatch cache of our own in front of a jitted function."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+
+from placement._compat import hooks
+from placement._compat.context import Function
+
+_CACHE = hooks.Group(otherwise="Each call of a `placement.jit` function is slower.")
+_CACHE.attributes(
+    "jax.jit(f)",
+    jax.jit(abs),
+    "_fun _cache_miss _clear_cache _jit_info.static_argnums _jit_info.static_argnames",
+)
+_jaxlib = _CACHE.names("lib._jax", "pjit")
+_pxla = _CACHE.names("interpreters.pxla", "JitGlobalCppCacheKeys cc_shard_arg")
+_trees = _CACHE.names("tree_util", "dispatch_registry")
+
+
+def with_own_cache(jitted: Any, choose: Callable[..., Function | None]) -> Function:
+    """A function that calls `jitted`, with no Python frame in a cached call.
+
+    A wrapper in Python would make a small call about 15% slower. So this is a second dispatch cache
+    of JAX's own kind, and `choose(*args, **kwargs)` is asked only where it misses. That returns
+    `None` to let the call through and be cached. Or it returns a function to call in place of
+    `jitted`, and is then asked again next time.
+    """
+
+    def always_asking(*args: Any, **kwargs: Any) -> Any:
+        chosen = choose(*args, **kwargs) or jitted
+        return chosen(*args, **kwargs)
+
+    def miss(*args: Any, **kwargs: Any) -> Any:
+        instead = choose(*args, **kwargs)
+        if instead is None:
+            return jitted._cache_miss(*args, **kwargs)
+        return instead(*args, **kwargs), None, False
+
+    if _CACHE.missing:
+        return always_asking
+    statics = jitted._jit_info.static_argnums, jitted._jit_info.static_argnames
+    dispatching = _pxla.JitGlobalCppCacheKeys(), _trees.dispatch_registry, _pxla.cc_shard_arg
+    function = _jaxlib.pjit(jitted.__name__, jitted._fun, miss, *statics, *dispatching)
+    function._fun = jitted._fun  # `debug_nans` runs it again to find the operation.
+    return function
+
+
+def clear_own_cache(function: Any) -> None:
+    if not _CACHE.missing:
+        function._clear_cache()
+
+
+def static_arguments_of(
+    jitted: Any,
+) -> Callable[[Sequence[object], dict[str, object]], Hashable | None]:
+    """A function from the `args` and `kwargs` of a call of `jitted` to those that are static.
+
+    It returns `None` on a JAX that does not tell which they are.
+    """
+    if _CACHE.missing:
+        return lambda *_: None
+    numbers, names = jitted._jit_info.static_argnums, jitted._jit_info.static_argnames
+    if not numbers and not names:
+        return lambda *_: ()
+    return lambda args, kwargs: (
+        *(args[i] for i in numbers if -len(args) <= i < len(args)),
+        *map(kwargs.get, names),
+    )
