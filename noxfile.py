@@ -1,16 +1,19 @@
 """One command for each task: `nox -s test`, `lint`, `docs`, `compilers`, `doubles` and more."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import nox
 
 nox.options.sessions = ["lint", "test"]
 
-# Each JAX with a Python that installs it, and the libtpu that matches.
-PYTHONS = {"0.10.2": "3.11", "0.11.2": "3.12", "0.12.1": "3.13"}
-LIBTPU = {"0.10.2": "0.0.42.*", "0.11.2": "0.0.48.*", "0.12.1": "0.0.53.*"}
+# Each supported JAX, oldest first, with a Python that installs it.
+PYTHONS = nox.project.load_toml("pyproject.toml")["tool"]["placement"]["releases"]
 OLDEST, *_, NEWEST = PYTHONS
+# The releases whose compilers have been measured.
+MEASURED = sorted(path.stem[4:] for path in Path("placement/_targets/tables").glob("gpu-*.json"))
+EVERY_TEST = "python", "-m", "pytest", "-n", "2", "-m", ""
 
 
 def on(*versions: str) -> Any:
@@ -22,7 +25,22 @@ def on(*versions: str) -> Any:
 @on(*PYTHONS)
 def test(session: nox.Session, jax: str) -> None:
     session.install(f"jax=={jax}", "-e", ".[test,ecosystem,browser]")
-    session.run("python", "-m", "pytest", "-n", "2", *session.posargs)
+    session.run(*EVERY_TEST, *session.posargs)
+
+
+@nox.session(python=PYTHONS[NEWEST])
+def release(session: nox.Session) -> None:
+    """Take in a release of JAX: `nox -s release -- VERSION`."""
+    if not session.posargs:
+        session.error("Name the release: `nox -s release -- VERSION`.")
+    jax, *options = session.posargs
+    session.install("-e", ".[test,ecosystem]")
+    # After the package, whose bounds may not admit this release yet.
+    session.install(f"jax=={jax}")
+    # A compiler that the index does not offer is left out, and the tool says so.
+    session.install(f"jax-cuda13-plugin=={jax}", "nvidia-cuda-nvcc", success_codes=[0, 1])
+    session.install(f"jax[tpu]=={jax}", success_codes=[0, 1])
+    session.run("python", "-m", "tools.release", *options)
 
 
 @nox.session(python=PYTHONS[NEWEST])
@@ -40,12 +58,13 @@ def docs(session: nox.Session) -> None:
 
 
 @nox.session
-@on(*PYTHONS)
+@on(*MEASURED)
 def compilers(session: nox.Session, jax: str) -> None:
     """Hold plans against the compilers for a TPU v5e, an A100 and an H100."""
     machines = os.environ.get("PLACEMENT_MACHINES", "v5e,a100,h100")
     plugins = [f"jax-cuda13-plugin=={jax}", "nvidia-cuda-nvcc"]
-    plugins += [f"libtpu=={LIBTPU[jax]}"] * ("v5e" in machines)
+    if "v5e" in machines:
+        plugins.append(f"jax[tpu]=={jax}")
     session.install(f"jax=={jax}", *plugins, "-e", ".[test,ecosystem]")
     required = {"PLACEMENT_MACHINES": machines}
     tests = "-n", "2", "-m", "compiler", *session.posargs
@@ -53,14 +72,14 @@ def compilers(session: nox.Session, jax: str) -> None:
 
 
 @nox.session
-@on(*PYTHONS)
+@on(OLDEST, NEWEST)
 def doubles(session: nox.Session, jax: str) -> None:
     """Run the tests that have Python bodies under each accelerator's rules."""
     session.install(f"jax=={jax}", "-e", ".[test]")
     areas = "python", "science", "runtime", "background", "devices/test_failures.py"
-    tests = "-n", "2", *(f"tests/{area}" for area in areas)
+    tests = [f"tests/{area}" for area in areas]
     for double in ("gpu", "tpu"):
-        session.run("python", "-m", "pytest", *tests, env={"PLACEMENT_DOUBLE": double})
+        session.run(*EVERY_TEST, *tests, env={"PLACEMENT_DOUBLE": double})
 
 
 @nox.session(python=PYTHONS["0.11.2"])
@@ -77,7 +96,7 @@ def torch(session: nox.Session) -> None:
     """PyTorch is too large a download for the other sessions."""
     plugins = f"jax-cuda13-plugin=={OLDEST}", "nvidia-cuda-nvcc"
     session.install(f"jax=={OLDEST}", *plugins, "-e", ".[test,torch]")
-    session.run("python", "-m", "pytest", "-k", "pytorch")
+    session.run(*EVERY_TEST, "-k", "pytorch")
 
 
 @nox.session

@@ -9,6 +9,7 @@ import ast
 import contextlib
 import inspect
 import json
+import os
 import pkgutil
 import re
 import subprocess
@@ -140,6 +141,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--report-only", action="store_true", help="only name what has changed")
     options = parser.parse_args()
+    # JAX loads libtpu wherever it is installed, and without these that looks for a cloud server.
+    os.environ.update(compilers.environment("tpu"))
     names = _report()
     if options.report_only:
         return
