@@ -17,7 +17,7 @@ from placement import _jaxprs
 from placement._compat import equations
 from placement._compat.tracing import Atom, Jaxpr
 from placement._passes import layers
-from placement._passes.ir import Block, Unit, await_p
+from placement._passes.ir import Block, HostSegment, Unit, await_p
 
 # The bytes on one device, and those in host memory for it.
 Peak = tuple[int, int]
@@ -38,7 +38,8 @@ def estimate(
     given = zip(reversed(block.invars), reversed(donated))
     reusable = collections.Counter(estimator.size(var) for var, is_donated in given if is_donated)
     results = collections.Counter(map(estimator.size, block.outvars)) - reusable
-    return _total([temporaries, *map(estimator.size, block.invars), *results.elements()])
+    pinned = [estimator.pinned_by(segment) for segment in block.segments()]
+    return _total([temporaries, *pinned, *map(estimator.size, block.invars), *results.elements()])
 
 
 def _total(sizes: Sequence[Peak]) -> Peak:
@@ -65,6 +66,14 @@ class _Estimator:
     def size(self, atom: Atom) -> Peak:
         size = _jaxprs.nbytes(atom.aval) // self._split(atom)
         return (0, size) if _jaxprs.in_host_memory(atom.aval) else (size, 0)
+
+    def pinned_by(self, segment: HostSegment) -> Peak:
+        """The host memory that a segment keeps for as long as its program is loaded."""
+        return self._copies_for(segment) if _keeps_buffers(segment) else (0, 0)
+
+    def _copies_for(self, segment: HostSegment) -> Peak:
+        """A host region gets a copy of each operand and result that is in device memory."""
+        return 0, _total([self.size(var) for var in (*segment.invars, *segment.outvars)])[0]
 
     def _split(self, atom: Atom) -> int:
         return self._shards.get(atom, 1) if isinstance(atom, Var) else 1
@@ -138,10 +147,10 @@ class _Estimator:
                     _jaxprs.nbytes(var.aval) // max(_jaxprs.nbytes(shard.aval), 1) or 1
                 )
         if isinstance(step, Unit) and (segment := step.segment):
-            # The host gets a copy of what is not there already, and a callback gets whole arrays.
-            values = [v for v in (*eqn.invars, *eqn.outvars) if not _jaxprs.in_host_memory(v.aval)]
             if segment.route == "compute_on":
-                return 0, _total([self.size(value) for value in values])[0]
+                return (0, 0) if _keeps_buffers(segment) else self._copies_for(segment)
+            # A callback gets whole arrays.
+            values = [v for v in (*eqn.invars, *eqn.outvars) if not _jaxprs.in_host_memory(v.aval)]
             whole = _jaxprs.total_bytes(values)
             return whole if step.scope.devices > 1 else 0, whole
         blocks = step.blocks if isinstance(step, Unit) else ()
@@ -167,6 +176,11 @@ class _Estimator:
             self._peaks[key] = inner.peak(body.invars, body.outvars, steps, name != equations.SCAN)
             inner._in_loop = outer
         return self._peaks[key]
+
+
+def _keeps_buffers(segment: HostSegment) -> bool:
+    """On a GPU, each host region has pinned buffers of its own, which it never frees."""
+    return segment.route == "compute_on" and segment.target.like_gpu
 
 
 def _is_cheap(eqn: JaxprEqn) -> bool:

@@ -300,7 +300,7 @@ def _mark_region(
             return result
 
         def body(*inputs: Any, fetches: bool = True) -> Any:
-            args, kwargs = skeleton.fill(_memory.to_device(inputs) if fetches else inputs)
+            args, kwargs = skeleton.fill(_memory.fetched(inputs) if fetches else inputs)
             result = _x64.call(call, args, kwargs, subject) if x64 else call(*args, **kwargs)
             return _stored(result, outputs, subject)
 
@@ -366,7 +366,7 @@ def _warn_of_lost_changes(
 def _stored(result: Any, outputs: Any, subject: Subject) -> Any:
     if outputs == "device":
         arrays, skeleton = _pytrees.split(result)
-        return skeleton.fill(_memory.to_device(arrays))
+        return skeleton.fill(_memory.fetched(arrays))
     try:
         choices = jax.tree.broadcast(outputs, result)
     except ValueError:
@@ -377,7 +377,7 @@ def _stored(result: Any, outputs: Any, subject: Subject) -> Any:
                 "each of its parts."
             )
         ) from None
-    moves = {"host": _memory.to_host, "device": _memory.to_device}
+    moves = {"host": _memory.to_host, "device": _memory.fetched}
     every, skeleton = _pytrees.split(result, lambda _: True)
     return skeleton.fill([moves[choice](x) for choice, x in zip(jax.tree.leaves(choices), every)])
 

@@ -148,4 +148,16 @@ def to_device(tree: Tree) -> Tree:
         >>> placement.to_device(placement.to_host(jnp.ones(3))).sharding.memory_kind
         'device'
     """
+    return jax.tree.map(_fetch_traced_key, fetched(tree))
+
+
+def fetched(tree: Tree) -> Tree:
+    """`to_device` for the arguments and results of a mark. Lowering fetches keys for those."""
     return _moved(tree, Space.Device)
+
+
+def _fetch_traced_key(leaf: Any) -> Any:
+    """The type of a key that was passed to a jit says "device", wherever that key is."""
+    if isinstance(leaf, jax.core.Tracer) and tracing.is_key(leaf):
+        return jax.device_put(leaf, Space.Device)
+    return leaf

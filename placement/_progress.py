@@ -59,6 +59,7 @@ def progress(fun: Any = LATER, **tqdm_options: Any) -> Any:
 
 def _with_bars(fun: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
     subject = Subject("placement.progress", fun)
+    clients.require_hooks()
     transforms.TRANSPOSES.require()
     try:
         bars = _Bars(options, subject.line)

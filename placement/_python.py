@@ -142,7 +142,7 @@ def _marked(subject: Subject, body: Body, returns: object) -> Callable[..., Any]
             for leaf in (*arrays, *arguments.leaves):
                 _require_crossable(leaf, subject)
             # A concrete array is read from whichever memory it is in.
-            arrays = [_memory.to_device(x) if isinstance(x, jax.core.Tracer) else x for x in arrays]
+            arrays = [_memory.fetched(x) if isinstance(x, jax.core.Tracer) else x for x in arrays]
         return bind_python(declared.call(arguments, arrays), arrays)
 
     return subject.dress(marked)

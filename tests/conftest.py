@@ -10,8 +10,9 @@ import pytest
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
 os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
-# Tests compare with CPU results. Those marked `gpu` start processes of their own.
+# With `JAX_PLATFORMS=cuda,cpu` the tests run on a GPU, which their processes must then share.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Most of the suite's time is LLVM optimising tiny programs. XLA's own passes still run.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
@@ -28,10 +29,19 @@ def _run_isolated(item, devices=1, cores=None, timeout=120, double=double):
 
     # A test may have these as parameters, in place of options of its marker.
     key = item.funcargs.get("devices", devices), cores, item.funcargs.get("double", double)
-    child = _children[key] = _children.get(key) or Child.on_cpu(*key)
+    child = _children[key] = _children.get(key) or Child.with_devices(*key)
     if problem := child.run(item, timeout):
         _children.pop(key).close()
         pytest.fail(problem, pytrace=False)
+
+
+def pytest_runtest_setup(item):
+    from tests.support.processes import ON_GPU
+
+    if ON_GPU and item.get_closest_marker("cpu"):
+        pytest.skip("it assumes that the default backend is a CPU")
+    if not ON_GPU and item.get_closest_marker("gpu"):
+        pytest.skip("it needs a GPU as the default backend: set JAX_PLATFORMS=cuda,cpu")
 
 
 @pytest.hookimpl(tryfirst=True)

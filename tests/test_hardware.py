@@ -4,38 +4,29 @@ import pytest
 
 from tests.support.processes import run_script
 
-CUDA = {"JAX_PLATFORMS": "cuda", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 COMMAND = "import runpy; runpy.run_module('tools.hardware', run_name='__main__')"
 
 
-@pytest.fixture(scope="module")
-def has_gpu():
-    return not run_script("import jax; jax.devices('cuda')", env=CUDA, check=False).returncode
-
-
-@pytest.fixture
-def on_gpu(has_gpu):
-    """Runs source text in a new process that has a GPU and no other backend."""
-    if not has_gpu:
-        pytest.skip("JAX finds no CUDA GPU: `jax.devices()` fails with JAX_PLATFORMS=cuda")
-    return lambda script, *args: run_script(script, *args, env=CUDA, timeout=600)
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_everything_passes_on_a_gpu(tmp_path):
+    done = run_script(COMMAND, "--report", tmp_path / "report.md", timeout=600)
+    assert "\n0 of " in done.stdout
 
 
 @pytest.mark.gpu
-def test_everything_passes_on_a_gpu(on_gpu, tmp_path):
-    assert "\n0 of " in on_gpu(COMMAND, "--report", tmp_path / "report.md").stdout
-
-
-@pytest.mark.gpu
-def test_the_doctor_finds_nothing_wrong(on_gpu):
-    report = on_gpu("import runpy; runpy.run_module('placement', run_name='__main__')", "doctor")
-    assert " on gpu: " in report.stdout
-    assert "inline" not in report.stdout
+@pytest.mark.slow
+def test_the_doctor_finds_nothing_wrong():
+    doctor = "import runpy; runpy.run_module('placement', run_name='__main__')"
+    report = run_script(doctor, "doctor", env={"JAX_PLATFORMS": "cuda"}, timeout=600).stdout
+    assert " on gpu: " in report
+    assert "inline" not in report
 
 
 @pytest.mark.slow
-def test_without_a_gpu_nothing_is_reported(has_gpu, tmp_path):
-    if has_gpu:
+def test_without_a_gpu_nothing_is_reported(tmp_path):
+    cuda = {"JAX_PLATFORMS": "cuda"}
+    if not run_script("import jax; jax.devices()", env=cuda, check=False).returncode:
         pytest.skip("this machine has a GPU")
     done = run_script(COMMAND, "--report", tmp_path / "report.md", check=False)
     assert done.returncode == 1 and "pass `--double`" in done.stderr

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import jax.extend.mlir
-from jax.core import AbstractValue, ShapedArray
+from jax.core import AbstractValue
 from jax.experimental.layout import Layout
 from jax.extend.core import Effects, Primitive
 from jax.extend.mlir import ir
@@ -24,9 +24,7 @@ _rules = hooks.Group("Deciding what runs where").names(
 _exports = hooks.Group("An export for several platforms").names(
     "interpreters.mlir", "lower_per_platform"
 )
-_calls = context.COMPUTE_ON.names(
-    "interpreters.mlir", "call_lowering wrap_with_layout_op wrap_with_memory_kind"
-)
+_calls = context.COMPUTE_ON.names("interpreters.mlir", "call_lowering wrap_with_layout_op")
 _annotations = hooks.Group("A callback in a `shard_map` on a TPU").names(
     "interpreters.mlir", "set_sharding"
 )
@@ -219,7 +217,11 @@ def row_major(ctx: Context, value: ir.Value, aval: AbstractValue) -> ir.Value:
     return _calls.wrap_with_layout_op(ctx, value, stored, Layout(tuple(range(stored.ndim))), stored)
 
 
-def in_its_memory(ctx: Context, value: ir.Value, aval: ShapedArray) -> ir.Value:
-    """`value`, annotated with the memory that its type names."""
-    kind = "pinned_host" if aval.memory_space == jax.memory.Space.Host else "device"
-    return _calls.wrap_with_memory_kind(ctx.module_context, value, kind, aval)
+def in_memory(value: ir.Value, kind: str) -> Any:
+    """`value`, annotated with a kind of memory, as `device_put` does."""
+    call = stablehlo.CustomCallOp(
+        [value.type], [value], "annotate_device_placement", has_side_effect=ir.BoolAttr.get(True)
+    )
+    placement = {"_xla_buffer_placement": ir.StringAttr.get(kind)}
+    call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(placement)
+    return call.result

@@ -8,11 +8,14 @@ this goes through the plugin's C interface, whose structures are those of XLA's 
 
 import contextlib
 import ctypes
+import importlib
 import os
 import sys
 from collections.abc import Iterator
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
+
+import jaxlib.version
 
 from placement._compat import hooks
 
@@ -66,15 +69,15 @@ _name_of = ctypes.PYFUNCTYPE(c_char_p, ctypes.py_object)(("PyCapsule_GetName", c
 _registered: set[int] = set()
 
 
-def _loaded_plugins() -> Iterator[int]:
-    """The address of the interface of each CUDA plugin that JAX has loaded. None is loaded here."""
+def _loaded_plugins() -> Iterator[tuple[int, str]]:
+    """Of each CUDA plugin that JAX has loaded, the address of its interface and its version."""
     for name, module in sys.modules.copy().items():
         if name.startswith("jax_plugins.xla_cuda") and name.count(".") == 1:
             with contextlib.suppress(OSError, AttributeError, TypeError):
                 path = Path(module.__file__ or "").with_name("xla_cuda_plugin.so")
                 interface = ctypes.CDLL(str(path), mode=os.RTLD_NOLOAD).GetPjrtApi
                 interface.restype = c_void_p
-                yield interface()
+                yield interface(), importlib.import_module(f"{name}.version").__version__
 
 
 def _ffi_extension(address: int) -> _Ffi | None:
@@ -91,9 +94,15 @@ def _ffi_extension(address: int) -> _Ffi | None:
 
 def register_lapack() -> str:
     """Register the kernels with the CUDA plugin. Returns what kept it from that, or nothing."""
-    if not (plugins := set(_loaded_plugins())):
+    plugins = dict(_loaded_plugins())
+    if not plugins:
         return "JAX has not loaded its CUDA plugin"
-    for address in plugins - _registered:
+    for address in plugins.keys() - _registered:
+        # XLA refuses a kernel that was built for another version of its interface. The plugin does
+        # not pass that refusal on, and would abort when it looks for the kernel.
+        if plugins[address] != jaxlib.version.__version__:
+            versions = f"{plugins[address]} and jaxlib is {jaxlib.version.__version__}"
+            return f"the CUDA plugin may refuse them, since it is of version {versions}"
         if (ffi := _ffi_extension(address)) is None:
             return "this CUDA plugin has an interface that `placement` does not know"
         for name, capsule, _ in _jaxlib.registrations()["cpu"]:

@@ -122,12 +122,12 @@ def _lower_module(original: Function, module_name: str, jaxpr: Jaxpr, **options:
         outer = _module.set(module)
         try:
             lowered = _with_memory_kinds_for_tokens(original, module_name, module.jaxpr, options)
+            for edit in module.finishers:
+                with lowered.module.context, ir.Location.unknown():
+                    edit(lowered.module)
+            return lowered
         finally:
             _module.reset(outer)
-        for edit in module.finishers:
-            with lowered.module.context, ir.Location.unknown():
-                edit(lowered.module)
-        return lowered
 
     jaxpr, options = _with_keys_on_devices(jaxpr, options)
     shardings = options.get("arg_shardings") or ()

@@ -88,7 +88,7 @@ class _Rewriter:
         """Pass `values` through one barrier."""
         if values := list(dict.fromkeys(values)):
             tied = _jaxprs.fresh(values)
-            self.add(equations.make(_barrier_p, values, tied, beside))
+            self.add(equations.make(barrier_p, values, tied, beside))
             self._names.update(zip(values, tied))
 
     def start(self, place: int, eqn: JaxprEqn) -> None:
@@ -178,7 +178,7 @@ def _lower_sample(ctx: lowering.Context, *args: ir.Value) -> lowering.Values:
     return lowering.lower_untyped(ctx, sample, args)
 
 
-_barrier_p = _jaxprs.primitive(
+barrier_p = _jaxprs.primitive(
     "barrier", lambda _, *args: repairs.fenced(args), lambda *avals: avals
 )
 _after_p = _jaxprs.primitive("after", _lower_after, lambda _, aval: [aval])

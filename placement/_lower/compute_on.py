@@ -72,6 +72,10 @@ def _lower(
             wrappers.finish_with(_overlap_on_cuda)
     if platform != "cpu":
         wrappers.finish_with(repairs.unshare_host_code)
+    if platform == "cuda":
+        # After that, so that they change no function which the device calls too.
+        wrappers.finish_with(repairs.fence_each_host_result)
+        wrappers.finish_with(repairs.make_host_extrema_exact)
     # Some lowering rules trace matrix products of their own.
     setting = _targets.default_precision_on_host(jax.config.jax_default_matmul_precision)
     with jax.default_matmul_precision(setting), jax.enable_x64(_jaxprs.needs_x64(body.eqns)):
@@ -82,7 +86,8 @@ def _lower(
     symbolic = not all(isinstance(size, int) for aval in results for size in aval.shape)
     if platform == "cpu" or (symbolic and not any(map(_jaxprs.in_host_memory, results))):
         return outs
-    return [lowering.in_its_memory(ctx, x, aval) for x, aval in zip(outs, results)]
+    kinds = ["pinned_host" if _jaxprs.in_host_memory(aval) else "device" for aval in results]
+    return list(map(lowering.in_memory, outs, kinds))
 
 
 # Parameters `segment`, the `body` to run for it, and whether it is awaited later (`background`).

@@ -36,10 +36,12 @@ def _lower_call(ctx: lowering.Context, *args: ir.Value, host: _HostCall) -> lowe
     direct = fun = host.fun
     if host.ordered:
         direct = interrupts.shielded(lambda token, *operands: (token, *fun(*operands)))
-    # The CUDA compiler fuses a custom call with a slice that it reads, or an update that it writes,
-    # and then aborts on the call's token.
-    fence = repairs.fenced if lowering.platform_of(ctx) == "cuda" else list
-    return fence(lowering.emit_callback(ctx, host.fun, direct, fence(args), host.ordered))
+    if lowering.platform_of(ctx) in ("cpu", "tpu"):
+        return lowering.emit_callback(ctx, host.fun, direct, args, host.ordered)
+    # A GPU's compiler fuses a custom call with a slice that it reads, or an update that it writes,
+    # and then aborts on the call's token. It warns of one barrier over all the results.
+    outs = lowering.emit_callback(ctx, host.fun, direct, repairs.fenced(args), host.ordered)
+    return [repairs.fenced([out])[0] for out in outs]
 
 
 _call_p = _jaxprs.primitive("call", _lower_call)

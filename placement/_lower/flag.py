@@ -4,7 +4,7 @@
 | --- | --- |
 | several devices | leave the others waiting in a collective, until the process aborts |
 | a TPU | perhaps nothing: the program can go on with undefined values |
-| a GPU with host regions | free buffers that a running region still uses |
+| a GPU with host regions or host memory | free buffers that a region or a copy still uses |
 | beside a background callback | leave that running, with nobody to await it |
 
 There a callback returns the *flag*: 0, or the number of its failure. The flag passes through the
@@ -68,8 +68,11 @@ def carried(jaxpr: Jaxpr, device_count: int, platform: str) -> Jaxpr:
     callbacks = [eqn.params for eqn in found if eqn.primitive is callback_p]
     segments = [params["segment"] for params in callbacks]
     targets = {segment.target for segment in segments}
-    has_regions = any(map(_is_region, found)) and any(target.like_gpu for target in targets)
-    is_unsafe = device_count > 1 or has_regions or any(params["half"] for params in callbacks)
+    is_gpu = any(target.like_gpu for target in targets)
+    has_regions = is_gpu and any(map(_is_region, found))
+    has_copies = is_gpu and any(map(_jaxprs.is_transfer, found))
+    has_background = any(params["half"] for params in callbacks)
+    is_unsafe = device_count > 1 or has_regions or has_copies or has_background
     may_raise = not is_unsafe and not any(target.like_tpu for target in targets)
     needs_order = has_loose_body(segments) and any(map(_has_token, segments))
     if not targets or (may_raise and not needs_order):
@@ -82,8 +85,10 @@ def carried(jaxpr: Jaxpr, device_count: int, platform: str) -> Jaxpr:
     may_be_ignored = any(target.real == "tpu" for target in targets)
     supervisors = list({segment.units[0].scope.supervisor for segment in segments})
     raiser = crossing.raiser(supervisors, logs=may_be_ignored)
-    eqns.append(new_jaxpr_eqn([flag], [], _raise_p, {"raiser": raiser}, set()))
     outvars = list(jaxpr.outvars)
+    if has_copies:
+        flag, outvars = _after_results(jaxpr, flag, eqns)
+    eqns.append(new_jaxpr_eqn([flag], [], _raise_p, {"raiser": raiser}, set()))
     if may_be_ignored and any(contents(segment.body).python for segment in segments):
         inputs = set(jaxpr.invars)
         for i, atom in enumerate(outvars):
@@ -91,6 +96,17 @@ def carried(jaxpr: Jaxpr, device_count: int, platform: str) -> Jaxpr:
                 outvars[i] = Var(atom.aval)
                 eqns.append(new_jaxpr_eqn([flag, atom], [outvars[i]], _spoil_p, {}, set()))
     return tracing.with_eqns(jaxpr, eqns, outvars=outvars)
+
+
+def _after_results(jaxpr: Jaxpr, flag: Atom, out: list[JaxprEqn]) -> tuple[Atom, list[Atom]]:
+    """The flag and the results behind one barrier, so that no copy is in flight at the raise."""
+    inputs = set(jaxpr.invars)
+    computed = dict.fromkeys(var for var in _jaxprs.variables(jaxpr.outvars) if var not in inputs)
+    results = [var for var in computed if _jaxprs.nbytes(var.aval)]
+    after, *arrived = _jaxprs.fresh([flag, *results])
+    out.append(equations.make(background.barrier_p, [flag, *results], [after, *arrived], out[-1]))
+    names: _jaxprs.Names = dict(zip(results, arrived))
+    return after, [_jaxprs.read(atom, names) for atom in jaxpr.outvars]
 
 
 def has_loose_body(segments: Sequence[HostSegment]) -> bool:

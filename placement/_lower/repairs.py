@@ -10,9 +10,11 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import mlir
 
+from placement import _jaxprs
 from placement._compat import lowering, wrappers
 
 _ALIAS = "tf.aliasing_output"
+_ANNOTATIONS = "mhlo.frontend_attributes"
 _TRANSPARENT = ("sdy.sharding_constraint", "stablehlo.optimization_barrier")
 
 
@@ -24,6 +26,7 @@ def ask_for_those_needed(ctx: lowering.Context) -> None:
         wrappers.finish_with(_donate_within_memories)
         if platform != "cpu":
             wrappers.finish_with(_fence_fetches_in_branches)
+            wrappers.finish_with(_fetch_mistyped_arguments)
     if platform == "tpu":
         wrappers.finish_with(_donate_once_for_equal_results)
 
@@ -54,6 +57,57 @@ def unshare_host_code(module: ir.Module) -> None:
 
     if any(count > 1 for count in callers.values()):
         unshare(symbols["main"], on_host=False)
+
+
+def fence_each_host_result(module: ir.Module) -> None:
+    """Split each barrier in host code into one for each of its values.
+
+    The CUDA compiler can make the tuple of a joint barrier a result of the region. The host's
+    executor refuses such a nested tuple, and only when it runs.
+    """
+    for barrier in _in_host_code(module, stablehlo.OptimizationBarrierOp):
+        if len(barrier.operands) < 2:
+            continue
+        with ir.InsertionPoint(barrier), barrier.location:
+            for operand, result in zip(barrier.operands, barrier.results):
+                (alone,) = fenced([operand])
+                result.replace_all_uses_with(_annotated_like(alone, barrier))
+        barrier.erase()
+
+
+def make_host_extrema_exact(module: ir.Module) -> None:
+    """Make each `max`, `min` and `clamp` of floats in host code keep NaN and the sign of zero.
+
+    The CUDA plugin compiles host code with XLA's fast `max` and `min`, which lose both, and no
+    option of a program turns that off. Reductions, windows and scatters all hold one of these.
+    """
+    for kind in (stablehlo.MaxOp, stablehlo.MinOp, stablehlo.ClampOp):
+        for operation in _in_host_code(module, kind):
+            if isinstance(operation.result.type.element_type, ir.FloatType):
+                with ir.InsertionPoint(operation), operation.location:
+                    operation.result.replace_all_uses_with(_exact(operation))
+                operation.erase()
+
+
+def _exact(operation: Any) -> ir.Value:
+    def compare(a: ir.Value, b: ir.Value, direction: str, order: str) -> ir.Value:
+        how = stablehlo.ComparisonDirectionAttr.get(direction)
+        result = stablehlo.compare(a, b, how, compare_type=stablehlo.ComparisonTypeAttr.get(order))
+        return _annotated_like(result, operation)
+
+    def select(test: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
+        return _annotated_like(stablehlo.select(test, a, b), operation)
+
+    def extremum(a: ir.Value, b: ir.Value, direction: str) -> ir.Value:
+        result = select(compare(a, b, direction, "TOTALORDER"), a, b)
+        for operand in (a, b):
+            result = select(compare(operand, operand, "NE", "FLOAT"), operand, result)
+        return result
+
+    if operation.name == "stablehlo.clamp":
+        lowest, value, highest = operation.operands
+        return extremum(extremum(lowest, value, "GT"), highest, "LT")
+    return extremum(*operation.operands, "GT" if operation.name == "stablehlo.maximum" else "LT")
 
 
 def keep_branches_with_host_code(module: ir.Module) -> None:
@@ -109,7 +163,7 @@ def _donate_within_memories(module: ir.Module) -> None:
     arguments, results = _attributes(main, "arg_attrs"), _attributes(main, "res_attrs")
 
     def key(kind: ir.Type, attrs: dict[str, Any]) -> tuple[str, bool]:
-        return str(kind), "host" in str(attrs.get("mhlo.memory_kind"))
+        return str(kind), _is_in_host_memory(attrs)
 
     free = collections.defaultdict(collections.deque)
     for index, pair in enumerate(zip(main.type.results, results)):
@@ -125,6 +179,25 @@ def _donate_within_memories(module: ir.Module) -> None:
             attrs[_ALIAS] = mlir.i32_attr(candidates.popleft())
     if strays:
         _set_arguments(main, arguments)
+
+
+def _fetch_mistyped_arguments(module: ir.Module) -> None:
+    """Fetch each argument that is in host memory, although its type says that it is on the device.
+
+    JAX gives that type to every PRNG key, and to an array that was built from its shards.
+    """
+    main: Any = ir.SymbolTable(module.operation)["main"]
+    arguments = list(zip(main.entry_block.arguments, _attributes(main, "arg_attrs")))
+    variables = wrappers.current_module().jaxpr.invars
+    for var, (argument, attrs) in zip(reversed(variables), reversed(arguments)):
+        if _is_in_host_memory(attrs) and not _jaxprs.in_host_memory(var.aval):
+            with ir.InsertionPoint.at_block_begin(main.entry_block):
+                fetched = lowering.in_memory(argument, "device")
+            argument.replace_all_uses_except(fetched, fetched.owner.operation)
+
+
+def _is_in_host_memory(attrs: dict[str, Any]) -> bool:
+    return "host" in str(attrs.get("mhlo.memory_kind"))
 
 
 def _donate_once_for_equal_results(module: ir.Module) -> None:
@@ -234,10 +307,27 @@ def _host_finder(symbols: ir.SymbolTable) -> Callable[[Any], bool]:
     return reaches_host
 
 
+def _in_host_code(module: ir.Module, kind: type) -> list[Any]:
+    """The operations of one kind in the functions that the host runs."""
+    symbols = ir.SymbolTable(module.operation)
+    names = list(dict.fromkeys(map(_callee, filter(_is_on_host, _calls_in(module)))))
+    for name in names:
+        inner = dict.fromkeys(map(_callee, _calls_in(symbols[name])))
+        names += [callee for callee in inner if callee not in names]
+    return [found for name in names for found in _found_in(symbols[name].operation, kind)]
+
+
+def _annotated_like(value: Any, operation: Any) -> ir.Value:
+    """`value`, whose maker now has the annotations of `operation`, such as where it runs."""
+    if _ANNOTATIONS in operation.attributes:
+        value.owner.attributes[_ANNOTATIONS] = operation.attributes[_ANNOTATIONS]
+    return value
+
+
 def _annotation(operation: Any, name: str) -> str | None:
-    if "mhlo.frontend_attributes" not in operation.attributes:
+    if _ANNOTATIONS not in operation.attributes:
         return None
-    annotations = operation.attributes["mhlo.frontend_attributes"]
+    annotations = operation.attributes[_ANNOTATIONS]
     return annotations[name].value if name in annotations else None
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
+import jax
 from jax.extend.core import JaxprEqn, Literal
 
 from placement import _jaxprs, _source
@@ -157,14 +158,15 @@ def _routed(eqns: Sequence[JaxprEqn], mark: Mark, scope: Scope, target: Target) 
     """Decide which routes a run of equations of the host region `mark` may take."""
     work = HostWork(names=(mark.name,), line=mark.line, background=mark.background)
     sharded, insists = scope.devices > 1, mark.via == "compute_on"
-    found = None if mark.via == "callback" else target.obstacle(eqns, sharded, lapack=insists)
+    found = None if mark.via == "callback" else target.obstacle(eqns, sharded, insists)
     if found and insists:
         raise PlacementError(
             f'{_source.describe(mark.name, mark.line)} is marked `via="compute_on"`, but '
             f'{found[1]} ({scope.line_of(found[0])}). Use `via="auto"` or `via="callback"`.'
         )
     if found:
-        could = target.like_gpu and not target.obstacle(eqns, sharded, lapack=True)
+        could = target.like_gpu and not target.obstacle(eqns, sharded, insists=True)
+        could = could and lapack_call(eqns) is not None
         reason = found[1] + f' (via="compute_on" takes it there, {_UNTRIED})' * could
         return dataclasses.replace(work, route="callback", obstacle=found[0], reason=reason)
     if mark.via != "auto":
@@ -172,7 +174,7 @@ def _routed(eqns: Sequence[JaxprEqn], mark: Mark, scope: Scope, target: Target) 
         note = f"; {call.primitive.name} runs {_UNTRIED}" if call else ""
         return dataclasses.replace(work, route=mark.via, reason=f'marked via="{mark.via}"{note}')
     if context.COMPUTE_ON.missing:
-        reason = f"this JAX lacks {context.COMPUTE_ON.missing[0]}, which compute_on needs"
+        reason = f"JAX {jax.__version__} lacks {context.COMPUTE_ON.missing[0]} for compute_on"
         return dataclasses.replace(work, route="callback", reason=reason)
     if mark.background and target.is_cpu:
         reason = "on a cpu, only a callback can run in the background"

@@ -93,10 +93,19 @@ INEXACT = (
 )
 
 
+def _dispatch(plan: PlanFields) -> str:
+    if plan.blocks:
+        return "blocks"
+    # A GPU's runtime runs a program's host work from the thread that calls it.
+    if plan.target == "gpu" and plan.host_segments:
+        return "blocks until its last crossing"
+    return "async"
+
+
 def verdict(plan: PlanFields) -> str:
     """What one call costs, in a line."""
     traffic = f"{human_bytes(plan.bytes_to_host)} to host, {human_bytes(plan.bytes_to_device)} back"
-    manner = f"{'exact' if plan.exact else 'inexact'}; {'blocks' if plan.blocks else 'async'}"
+    manner = f"{'exact' if plan.exact else 'inexact'}; {_dispatch(plan)}"
     counts = []
     if plan.host_segments:
         routes = "+".join(sorted({segment.route or "" for segment in plan.host_segments}))

@@ -27,6 +27,10 @@ _MISSING_ON_TPU = {("qr", True), ("eigh", "QR"), ("svd", "QR"), ("svd", "DIVIDE_
 _OFFLOADED = frozenset({"BF16_BF16_F32", "BF16_BF16_F32_X3", "BF16_BF16_F32_X6"})
 _ON_A_CPU = _OFFLOADED | {"F16_F16_F16", "F64_F64_F64"}
 
+# On CUDA these compile in a host region, but lose a NaN there. So only a mark that insists on
+# `compute_on` takes them there. `tests/gpu/test_special_values.py` finds such operations.
+_LOSE_NAN = {("pow", "complex64"), ("pow", "complex128")}
+
 # The tables are keyed by families of dtypes, most exotic first.
 # An equation belongs to the first family that one of its dtypes is in, so
 # the integer indices of a gather or the boolean result of a comparison never decide.
@@ -213,7 +217,7 @@ class Target:
         return ""
 
     def obstacle(
-        self, eqns: Sequence[JaxprEqn], sharded: bool, lapack: bool = False
+        self, eqns: Sequence[JaxprEqn], sharded: bool, insists: bool = False
     ) -> tuple[JaxprEqn, str] | None:
         """The first operation that is not known to work under `compute_on`, and a phrase for it.
 
@@ -221,7 +225,8 @@ class Target:
             eqns: Searched at every depth.
             sharded: Whether the compiler will partition them over several devices. It may add
                 collectives to any but elementwise operations, and the host has none.
-            lapack: Whether they may call LAPACK, where that is known to compile.
+            insists: Whether their mark asks for `compute_on`. All that is known to compile may
+                then run there, such as LAPACK.
         """
         if not self._accelerators:
             return None
@@ -235,10 +240,12 @@ class Target:
                 continue
             for platform in self._accelerators:
                 where = _TABLE_OF.get(platform, platform)
-                if refused := _refused_family(platform, eqn, lapack):
+                if refused := _refused_family(platform, eqn, lapack=insists):
                     known = _table(platform)["compute_on"].get(name)
                     what = f"{name} on {refused}" if known else name
                     return eqn, f"{what} is not supported under compute_on on {where}"
+                if platform == "cuda" and not insists and (name, _family(eqn)) in _LOSE_NAN:
+                    return eqn, f"{name} on {_family(eqn)} loses NaN under compute_on on {where}"
             if not _offloads(asked := equations.precision(eqn)):
                 return eqn, f"{name} with precision {asked} is not supported under compute_on"
             if sharded and name not in equations.ELEMENTWISE:

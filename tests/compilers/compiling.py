@@ -74,9 +74,9 @@ def _callbacks_in_the_text(plan, args):
     )
     # The test of a `while` may stand in two places.
     doubled = sum(2 ** path.count(".test") for path in paths)
-    if not paths or not (
-        several or split or plan.target == "tpu" or promised_by(plan)["compute_on"]
-    ):
+    copies = any(s.side == "device" and (s.bytes_in or s.bytes_out) for s in plan.segments)
+    is_unsafe = several or split or copies or promised_by(plan)["compute_on"]
+    if not paths or not (is_unsafe or plan.target == "tpu"):
         return len(paths), doubled
     # The program carries a failure to its end, where one more callback raises it.
     return doubled + 1, doubled + 1

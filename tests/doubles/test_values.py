@@ -2,7 +2,6 @@
 
 import functools
 import os
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import pytest
 
 import placement
 from placement import on_host
-from tests.support import assert_same, mixed_programs
+from tests.support import mixed_programs
 from tests.support.examples import FOLDER, each_example
 from tests.support.processes import DOUBLE, run_script
 from tests.support.ways import UNREHEARSED, WAYS
@@ -43,18 +42,7 @@ def test_the_corpus(name, count, expected, double):
 @pytest.mark.sampled(1)
 def test_generated_programs(number, double):
     # Each double gets programs of its own.
-    program = mixed_programs.generate(2 * number + (double == "tpu"))
-    print(program, flush=True)
-    with jax.enable_x64(program.has(mixed_programs.WIDE)), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-        got, wanted = (
-            jax.tree.map(np.asarray, jitted(*args))
-            for marked in (True, False)
-            for jitted, args in [
-                mixed_programs.build(program, jax.devices(), jax.device_put, marked)
-            ]
-        )
-        assert_same(got, wanted, 1e-3)
+    mixed_programs.check(mixed_programs.generate(2 * number + (double == "tpu")))
 
 
 # The other example starts processes of its own, whose CPU clients talk to each other.

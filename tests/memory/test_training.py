@@ -1,6 +1,5 @@
 """At a small size, offloaded models train to the losses of unmarked ones."""
 
-import contextlib
 import functools
 
 import jax
@@ -13,21 +12,10 @@ from placement import on_device, on_host, to_device, to_host
 
 optax = pytest.importorskip("optax")
 from examples import large_model  # noqa: E402
+from tests.support import everything_is_large, library, quoted_errors  # noqa: E402
 from tests.support import large_programs as large  # noqa: E402
-from tests.support import library, quoted_errors  # noqa: E402
 
 MARKS = {"on_host": on_host, "on_device": on_device}
-
-
-@contextlib.contextmanager
-def everything_is_large():
-    """Lower the sizes from which regions are streamed, so that small models take those paths."""
-    limits = {"stream.LARGE_VALUE": 8192, "stream.LEAST_PART": 8192, "layers._LEAST_LAYER": 1}
-    limits |= {"layers.HUGE_VALUE": 32768, "layers.HUGE_FOR_HOST": 32768}
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in limits.items():
-            patch.setattr(f"placement._passes.{name}", value)
-        yield
 
 
 def sharded(tree, count):

@@ -47,6 +47,17 @@ def program_fails(match):
     assert doubles.ignored[before:] and re.search(match, str(doubles.ignored[-1]))
 
 
+@contextlib.contextmanager
+def everything_is_large(size=8192):
+    """Lower the sizes from which regions are streamed, so that small models take those paths."""
+    limits = {"stream.LARGE_VALUE": size, "stream.LEAST_PART": size, "layers._LEAST_LAYER": 1}
+    limits |= {"layers.HUGE_VALUE": 4 * size, "layers.HUGE_FOR_HOST": 4 * size}
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in limits.items():
+            patch.setattr(f"placement._passes.{name}", value)
+        yield
+
+
 def library(name):
     """Import an ecosystem library. Skips if it is not installed, or does not work on this JAX.
 

@@ -7,6 +7,7 @@ shape `(n, 8, 8)` to another, with values near 1.
 import dataclasses
 import itertools
 import random as chance
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax import P, lax, random
 
 import placement
 from placement import on_device, on_host
+from tests.support import assert_same
 
 SHAPE = (4, 8, 8)
 KERNEL = np.linspace(-0.2, 0.2, 8 * 8 * 3, dtype=np.float32).reshape(8, 8, 3)
@@ -304,6 +306,23 @@ class _Builder:
 
         specs = {"in_specs": (P(), P("data")), "out_specs": P("data")}
         return jax.shard_map(shard, mesh=self.mesh, check_vma=check_vma, **specs)
+
+
+def check(program):
+    """Run a program with and without its marks. Compares the values, and checks each memory."""
+
+    def run(marked):
+        jitted, args = build(program, jax.devices(), jax.device_put, marked)
+        types = jitted.trace(*args).jaxpr.out_avals
+        return types, jax.block_until_ready(jitted(*args))
+
+    print(program, flush=True)
+    with jax.enable_x64(program.has(WIDE)), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+        (types, got), (_, wanted) = run(True), run(False)
+        assert_same(*(jax.tree.map(np.asarray, results) for results in (got, wanted)), 1e-3)
+    in_host_memory = [aval.memory_space == jax.memory.Space.Host for aval in types]
+    assert [x.sharding.memory_kind == "pinned_host" for x in got] == in_host_memory
 
 
 def build(program, devices, put, marked=True):

@@ -14,15 +14,27 @@ import traceback
 import warnings
 from pathlib import Path
 
+import jax
 import pytest
 
 ROOT = Path(__file__).parents[2]
 # The accelerator whose double the whole test run is under, if any.
 DOUBLE = os.environ.get("PLACEMENT_DOUBLE")
+# Whether the default backend of the whole test run is a GPU.
+ON_GPU = os.environ.get("JAX_PLATFORMS", "cpu").startswith("cuda")
 
 
-def _environment(devices, extra):
-    env = {**os.environ, "JAX_PLATFORMS": "cpu", **dict(extra)}
+def _platform(devices, double):
+    """The variables that give a new process that many devices, of the kind that the run is on."""
+    if double or not ON_GPU:
+        return {"JAX_PLATFORMS": "cpu"}
+    if devices > jax.device_count():
+        pytest.skip(f"it needs {devices} GPUs")
+    return {"JAX_CUDA_VISIBLE_DEVICES": ",".join(map(str, range(devices)))}
+
+
+def _environment(devices, double, extra):
+    env = {**os.environ, **_platform(devices, double), **dict(extra)}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
     env["XLA_FLAGS"] = (
         env.get("XLA_FLAGS", "") + f" --xla_force_host_platform_device_count={devices}"
@@ -48,7 +60,7 @@ def run_script(
     program = [str(script)] if isinstance(script, Path) else ["-c", textwrap.dedent(script)]
     done = subprocess.run(
         [*_python(cores, double), *program, *map(str, args)],
-        env=_environment(devices, env),
+        env=_environment(devices, double, env),
         capture_output=True,
         text=True,
         timeout=timeout,
@@ -75,8 +87,8 @@ class Child:
         self.link = multiprocessing.connection.Connection(ours.detach())
 
     @classmethod
-    def on_cpu(cls, devices, cores, double):
-        return cls(_python(cores, double), _environment(devices, ()))
+    def with_devices(cls, devices, cores, double):
+        return cls(_python(cores, double), _environment(devices, double, ()))
 
     def run(self, item, timeout):
         """Returns `None` if the test passed, and otherwise what went wrong."""

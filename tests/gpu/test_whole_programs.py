@@ -1,0 +1,35 @@
+"""Whole programs run on a GPU to the unmarked values.
+
+`PLACEMENT_PROGRAMS=500` tries that many generated programs in place of the usual share.
+"""
+
+import contextlib
+import os
+
+import jax
+import pytest
+
+from tests.support import everything_is_large, mixed_programs
+from tools import corpus
+
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+
+NUMBERS = range(int(os.environ.get("PLACEMENT_PROGRAMS", 30)))
+
+
+@pytest.mark.isolated(timeout=400)
+@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize("name", corpus.PROGRAMS)
+def test_the_corpus(name, devices):
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = corpus.expected(name)
+    corpus.check(name, expected, jax.devices()[:devices])
+
+
+@pytest.mark.isolated(timeout=400)
+@pytest.mark.parametrize(
+    ("number", "devices"), [(n, mixed_programs.generate(n).devices) for n in NUMBERS]
+)
+def test_generated_programs(number, devices):
+    with everything_is_large(size=256) if number % 2 else contextlib.nullcontext():
+        mixed_programs.check(mixed_programs.generate(number))
