@@ -44,6 +44,20 @@ def pytest_runtest_setup(item):
         pytest.skip("it needs a GPU as the default backend: set JAX_PLATFORMS=cuda,cpu")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    from placement import PlacementError
+    from tests.support.processes import ON_GPU
+
+    try:
+        return (yield)
+    except PlacementError as error:
+        is_refused = "is not supported under compute_on on gpu" in str(error)
+        if is_refused and ON_GPU and item.get_closest_marker("insists"):
+            pytest.skip("a GPU has this operation only on the callback route")
+        raise
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     """Run tests marked `isolated` in a subprocess. Their arguments must pickle."""

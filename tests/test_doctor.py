@@ -37,6 +37,7 @@ def placement_command(*args, **env):
 
 
 @pytest.mark.slow
+@pytest.mark.cpu
 def test_a_healthy_cpu_passes_every_check():
     done = placement_command("doctor")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -49,6 +50,7 @@ def test_a_healthy_cpu_passes_every_check():
     assert done.stdout.endswith("Everything works.\n")
 
 
+@pytest.mark.cpu
 def test_each_failure_is_reported_by_a_parent_that_has_no_backend(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(BROKEN_MACHINE)
     done = placement_command("doctor", PYTHONPATH=str(tmp_path))

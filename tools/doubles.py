@@ -20,7 +20,6 @@ import functools
 import operator
 import os
 import queue
-import runpy
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -36,6 +35,7 @@ from jax.interpreters import mlir as public_mlir
 from placement._compat import lowering, wrappers
 from placement._host import clients, crossing, interrupts
 from placement._targets import Target
+from tools import launch
 
 KINDS = {"gpu": "cuda", "tpu": "tpu"}
 RUNTIME_THREAD = "tpu-runtime"
@@ -220,19 +220,12 @@ def _attributes(op: Any) -> str:
 
 
 def main() -> None:
-    kind, first, *rest = sys.argv[1:]
+    kind, *arguments = sys.argv[1:]
     # Those who import this module must see the state of the one that is running.
     from tools import doubles
 
     doubles.install(kind)
-    sys.argv = [first, *rest[1:]] if first in ("-c", "-m") else [first, *rest]
-    if first == "-c":
-        exec(compile(rest[0], "<string>", "exec"), {"__name__": "__main__"})
-    elif first == "-m":
-        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
-    else:
-        sys.path.insert(0, os.path.dirname(first))
-        runpy.run_path(first, run_name="__main__")
+    launch.run(*arguments)
 
 
 if __name__ == "__main__":

@@ -77,7 +77,9 @@ def _loaded_plugins() -> Iterator[tuple[int, str]]:
                 path = Path(module.__file__ or "").with_name("xla_cuda_plugin.so")
                 interface = ctypes.CDLL(str(path), mode=os.RTLD_NOLOAD).GetPjrtApi
                 interface.restype = c_void_p
-                yield interface(), importlib.import_module(f"{name}.version").__version__
+                version = importlib.import_module(f"{name}.version").__version__
+                # A released plugin calls itself a development version of the day.
+                yield interface(), version.partition(".dev")[0]
 
 
 def _ffi_extension(address: int) -> _Ffi | None:
@@ -100,7 +102,7 @@ def register_lapack() -> str:
     for address in plugins.keys() - _registered:
         # XLA refuses a kernel that was built for another version of its interface. The plugin does
         # not pass that refusal on, and would abort when it looks for the kernel.
-        if plugins[address] != jaxlib.version.__version__:
+        if plugins[address] != jaxlib.version.__version__.partition(".dev")[0]:
             versions = f"{plugins[address]} and jaxlib is {jaxlib.version.__version__}"
             return f"the CUDA plugin may refuse them, since it is of version {versions}"
         if (ffi := _ffi_extension(address)) is None:

@@ -14,10 +14,11 @@ from jax.extend.core import JaxprEqn, find_top_trace
 
 SCALAR = jax.ShapeDtypeStruct((), np.float32)
 
-# Before 0.11, XLA aborts on an effect token inside nested `shard_map`s.
-TOKENS_CAN_NEST = jax.__version_info__ >= (0, 11)
-# Before 0.11, the compiler gathers a sharded array to constrain its layout.
-LAYOUTS_CAN_BE_SHARDED = jax.__version_info__ >= (0, 11)
+# Before 0.11.2, XLA aborts on an effect token inside nested `shard_map`s.
+TOKENS_CAN_NEST = jax.__version_info__ >= (0, 11, 2)
+# The compiler of 0.10.2 gathers a sharded array to constrain its layout.
+# That of 0.11.2 is the first that is known not to.
+LAYOUTS_CAN_BE_SHARDED = jax.__version_info__ >= (0, 11, 2)
 
 
 def closest_version(versions: list[str]) -> str:

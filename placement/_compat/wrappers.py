@@ -9,6 +9,7 @@ fails if JAX no longer calls one, or no longer needs it.
 import contextlib
 import contextvars
 import functools
+import itertools
 import pkgutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -97,6 +98,11 @@ class Module:
     shardings: Sequence[jax.sharding.Sharding | None]
     examined: bool = False
     finishers: dict[Callable[[ir.Module], None], None] = field(default_factory=dict)
+    _groups: Iterator[int] = field(default_factory=lambda: itertools.count(1 << 30))
+
+    def new_group(self) -> int:
+        """A number for a sharding group, far above those that JAX gives out."""
+        return next(self._groups)
 
 
 class _Restart(BaseException):

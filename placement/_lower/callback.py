@@ -88,8 +88,8 @@ def _refuse_if_impossible(ctx: lowering.Context, segment: HostSegment) -> None:
     elif here.manual and here.automatic > 1 and ordered and not releases.TOKENS_CAN_NEST:
         problem = (
             "is an effect in a `shard_map` that leaves some mesh axes to the compiler, which "
-            "this JAX cannot compile. Make all axes manual, pass `exact=False`, or use JAX 0.11 "
-            "or later."
+            "this JAX cannot compile. Make all axes manual, pass `exact=False`, or use JAX "
+            "0.11.2 or later."
         )
     elif lowering.platform_of(ctx) == "tpu" and (aval := _stuck_on_a_tpu(segment)):
         problem = (

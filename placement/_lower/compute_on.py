@@ -9,7 +9,7 @@ from placement._compat import context, lowering, plugins, releases, wrappers
 from placement._compat.lowering import Context, Values
 from placement._compat.tracing import Jaxpr, array_type, stored_type
 from placement._errors import PlacementError
-from placement._lower import repairs
+from placement._lower import repairs, shardings
 from placement._passes.ir import HostSegment
 
 
@@ -64,6 +64,8 @@ def _lower(
     platform, results = lowering.platform_of(ctx), list(map(array_type, segment.outvars))
     if platform == "cuda":
         _provide_lapack(ctx, segment)
+        if shardings.may_disagree(ctx):
+            args = tuple(shardings.agreeing(ctx, body, args))
         # The compiler fails its own verifier if an operand has another layout, as the result of a
         # convolution can.
         args = tuple(_row_major(ctx, x, aval) for x, aval in zip(args, ctx.avals_in))

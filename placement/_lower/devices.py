@@ -114,7 +114,7 @@ class Devices:
         if not self.manual and self.automatic == 1:
             return fun((), *args)
         if not self.manual:
-            mesh = _mesh_over(self.automatic)
+            mesh = mesh_over(self.automatic)
         axes = tuple(name for name in mesh.axis_names if name not in self.manual)
         specs: dict[str, Any] = {"in_specs": jax.P(), "out_specs": jax.P(), "check_vma": False}
         with contextlib.nullcontext() if self.manual else jax.sharding.use_abstract_mesh(mesh):
@@ -159,7 +159,7 @@ class Devices:
         return self.on_each(on_each, flag, *args)
 
 
-def _mesh_over(size: int) -> jax.sharding.AbstractMesh:
+def mesh_over(size: int) -> jax.sharding.AbstractMesh:
     """A mesh over all `size` devices of the program: the user's, if one is set."""
     current = context.current_mesh()
     if current.empty or current.size != size:

@@ -16,6 +16,8 @@ from placement import on_host
 from tests.support import counted
 from tests.support.processes import run_script
 
+pytestmark = pytest.mark.cpu  # The processes talk through CPU collectives.
+
 DATA = np.arange(8, dtype=np.float32)
 WORKER = """
 import json, sys

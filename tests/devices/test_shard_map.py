@@ -54,7 +54,7 @@ def test_placement_jit_works_inside_shard_map(kind):
 def test_a_partly_manual_shard_map_runs_a_body_once_per_manual_shard(kind):
     mesh, (body, seen) = mesh_of(i=4, j=2), centring(kind)
     program = placement.jit(per_shard(body, mesh, axis_names={"i"}))
-    if kind == "effect" and jax.__version_info__ < (0, 11):
+    if kind == "effect" and jax.__version_info__ < (0, 11, 2):
         with pytest.raises(placement.PlacementError, match="Make all axes manual"):
             program(split(mesh))
     else:

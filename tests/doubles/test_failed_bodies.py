@@ -15,12 +15,11 @@ import placement
 from placement import on_host
 from tests.support import program_fails
 from tests.support.processes import DOUBLE, run_script
-from tests.support.ways import BOTH_JITS, JITS
+from tests.support.ways import BOTH_JITS, JITS, each_double
 from tools import corpus, doubles
 
 pytestmark = pytest.mark.skipif(bool(DOUBLE), reason="these tests choose their own doubles")
 on_four = pytest.mark.isolated(devices=4, timeout=60)
-each_double = pytest.mark.parametrize("double", doubles.KINDS)
 each_count = pytest.mark.parametrize("count", [1, 4])
 FOREVER = 2**31 - 1
 
@@ -166,6 +165,7 @@ def test_each_of_many_threads_gets_its_own_outcome(double):
         assert list(pool.map(outcome, range(1, 100))) == [i if i % 2 else -i for i in range(1, 100)]
 
 
+@pytest.mark.cpu
 @pytest.mark.isolated(devices=4, double="tpu")
 def test_a_blocking_call_on_a_tpu_keeps_jits_options_and_traces_once():
     traces, before = [], len(doubles.ignored)
@@ -183,6 +183,7 @@ def test_a_blocking_call_on_a_tpu_keeps_jits_options_and_traces_once():
     assert len(doubles.ignored) == before, "no callback needs to raise"
 
 
+@pytest.mark.cpu
 @pytest.mark.isolated(devices=4, double="tpu")
 @pytest.mark.parametrize("way", ["plain jit", "backward pass of an eager grad"])
 def test_a_failure_that_a_tpu_hides_is_logged_and_gives_nan(way):
@@ -210,16 +211,19 @@ WITHOUT_THE_FLAG = """
 """
 
 
+@pytest.mark.cpu
 def test_without_the_flag_the_tpus_double_saves_garbage():
     assert run_script(WITHOUT_THE_FLAG, double="tpu").stdout == "saved 77.0\n"
 
 
+@pytest.mark.cpu
 def test_without_the_flag_the_gpus_double_aborts():
     done = run_script(WITHOUT_THE_FLAG, double="gpu", check=False)
     assert done.returncode < 0 and "while a host region may be running" in done.stderr
 
 
-@each_double
+@pytest.mark.cpu
+@pytest.mark.parametrize("double", doubles.KINDS)
 @pytest.mark.sampled(1)
 def test_a_double_has_no_cpu_backend_and_calls_back_on_its_own_kind_of_thread(double):
     script = """

@@ -13,14 +13,16 @@ from placement import on_host
 from tests.support import mixed_programs
 from tests.support.examples import FOLDER, each_example
 from tests.support.processes import DOUBLE, run_script
-from tests.support.ways import UNREHEARSED, WAYS
-from tools import corpus, doubles
+from tests.support.ways import UNREHEARSED, WAYS, each_double
+from tools import corpus
 
 pytestmark = [
-    pytest.mark.parametrize("double", doubles.KINDS),
+    each_double,
     pytest.mark.skipif(bool(DOUBLE), reason="these tests choose their own doubles"),
 ]
 on_four = pytest.mark.isolated(devices=4, timeout=300)
+# `tests/gpu` and `tests/test_examples.py` run these there.
+elsewhere_on_a_gpu = pytest.mark.cpu
 _expected = functools.cache(corpus.expected)
 
 
@@ -33,6 +35,7 @@ def expected(name):
 @pytest.mark.parametrize("count", [1, 4])
 @pytest.mark.parametrize("name", corpus.PROGRAMS)
 @pytest.mark.sampled(1)
+@elsewhere_on_a_gpu
 def test_the_corpus(name, count, expected, double):
     corpus.check(name, expected, jax.devices()[:count])
 
@@ -40,6 +43,7 @@ def test_the_corpus(name, count, expected, double):
 @on_four
 @pytest.mark.parametrize("number", range(int(os.environ.get("PLACEMENT_PROGRAMS", 10))))
 @pytest.mark.sampled(1)
+@elsewhere_on_a_gpu
 def test_generated_programs(number, double):
     # Each double gets programs of its own.
     mixed_programs.check(mixed_programs.generate(2 * number + (double == "tpu")))
@@ -48,6 +52,7 @@ def test_generated_programs(number, double):
 # The other example starts processes of its own, whose CPU clients talk to each other.
 @each_example("two_processes")
 @pytest.mark.slow
+@elsewhere_on_a_gpu
 def test_examples_check_their_own_results(name, double):
     arguments = [1] * (name == "eig_loop")
     assert run_script(FOLDER / f"{name}.py", *arguments, double=double, timeout=240).stdout

@@ -45,6 +45,7 @@ def test_a_marked_vector_field_gives_the_same_steps_solution_and_gradient(adjoin
     assert_mark_changes_nothing(run, at_least(40), tolerance=1e-4)
 
 
+@pytest.mark.insists
 def test_a_whole_solve_keeps_its_loop_on_the_host():
     # diffrax's final error check is a callback, which stays on the device and may cut the region.
     assert_mark_changes_nothing(

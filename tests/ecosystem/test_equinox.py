@@ -54,6 +54,7 @@ def test_a_whole_module_is_marked_as_a_callable_object():
     assert_mark_changes_nothing(gradient, callbacks=[2])
 
 
+@pytest.mark.insists
 def test_a_marked_function_may_be_filter_jitted_and_hold_a_runtime_check():
     @eqx.filter_jit
     def root(x):

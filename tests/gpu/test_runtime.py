@@ -71,3 +71,25 @@ def test_callbacks_make_the_compiler_print_nothing():
         placement.jit(lambda x: jax.lax.map(lambda row: pair(step(row)), x))(x)
     """
     assert not re.sub(r"(?s)^.*?start\n", "", run_script(script).stderr)
+
+
+MATRIX, VECTOR = np.arange(64, dtype=np.float32).reshape(8, 8), np.arange(8, dtype=np.float32)
+SECOND_OPERANDS = {
+    "by columns": (MATRIX, jax.P(None, "x")),
+    "replicated": (MATRIX, jax.P()),
+    "broadcast": (VECTOR, jax.P("x")),
+}
+
+
+@pytest.mark.isolated(devices=4)
+@pytest.mark.parametrize("first_in_host_memory", [False, True])
+@pytest.mark.parametrize("second", SECOND_OPERANDS)
+def test_operands_of_a_region_may_be_sharded_in_different_ways(second, first_in_host_memory):
+    mesh, (other, spec) = jax.sharding.Mesh(jax.devices(), ("x",)), SECOND_OPERANDS[second]
+    by_rows = jax.device_put(MATRIX, jax.NamedSharding(mesh, jax.P("x")))
+    args = (
+        to_host(by_rows) if first_in_host_memory else by_rows,
+        jax.device_put(other, jax.NamedSharding(mesh, spec)),
+    )
+    add = placement.jit(on_host(lambda a, b: 2 * a + b, via="compute_on"))
+    np.testing.assert_array_equal(add(*args), 2 * MATRIX + other)

@@ -7,6 +7,8 @@ import pytest
 from placement._compat import hooks
 from tests.support.processes import ROOT, run_script
 
+pytestmark = pytest.mark.cpu
+
 SCRIPT = ROOT / "tests" / "support" / "without_hooks.py"
 PLAIN = {"body", "region", "effect"}
 # The only hooks without which a plain body, region or effect may be refused.

@@ -120,6 +120,7 @@ VALUES = {
 @pytest.mark.parametrize("kind", VALUES)
 @pytest.mark.parametrize("copies", [1, 3], ids=["alone", "packed"])
 @pytest.mark.sampled(9)
+@pytest.mark.insists
 def test_every_kind_of_array_crosses_both_ways(kind, via, copies):
     constant = VALUES[kind]
 

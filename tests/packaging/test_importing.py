@@ -2,6 +2,8 @@
 
 import inspect
 
+import pytest
+
 import placement
 from tests.support.processes import run_script
 
@@ -25,6 +27,7 @@ def test_each_public_name_has_a_docstring():
     assert [name for name in PUBLIC if not inspect.getdoc(getattr(placement, name))] == []
 
 
+@pytest.mark.cpu
 def test_importing_and_marking_start_no_backend_and_no_thread():
     script = """
         import os, sys, threading

@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 from tests.support.processes import ROOT
 from tools import release
 
-pytestmark = pytest.mark.install
+pytestmark = [pytest.mark.install, pytest.mark.cpu]
 
 
 def run(*command, cwd, check=True):

@@ -209,6 +209,7 @@ def test_constants_are_held_on_the_host(table):
     assert crossings(build, X).bytes_to_host == 3 * 16
 
 
+@pytest.mark.cpu
 def test_many_small_operands_cross_in_one_buffer():
     f = placement.jit(host(lambda xs: [jnp.sin(x) for x in xs]))
     xs = [X[:n] for n in range(1, 5)] * 2

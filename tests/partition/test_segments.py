@@ -7,7 +7,7 @@ from jax import lax
 
 import placement
 from placement import PlacementError, on_device, on_host
-from tests.support import TARGETS, assert_same, counted
+from tests.support import TARGETS, assert_same, counted, on_cpu
 
 A = jnp.array([[2.0, 0.5], [0.25, 1.0]])
 sine = on_host(jnp.sin, via="callback")
@@ -150,7 +150,7 @@ def test_only_what_the_target_cannot_run_moves(name):
     fun, primitive = CPU_ONLY[name]
     f = placement.jit(fun, rehearse="tpu")
     result, callbacks = counted(f, A)
-    assert_same(result, jax.jit(fun)(A))
+    assert_same(result, on_cpu(jax.jit(fun), A))
     segment = f.plan(A).host_segments[0]
     assert callbacks and primitive in segment.primitives
     assert name == "scan" or segment.primitives == (primitive,)
@@ -170,7 +170,7 @@ def test_an_operation_that_only_a_derivative_rule_adds_is_moved():
     placed = placement.jit(f, rehearse="gpu")
     assert counted(placed, A)[1] == 0
     result, callbacks = counted(jax.grad(placed), A)
-    assert_same(result, jax.grad(f)(A))
+    assert_same(result, on_cpu(jax.grad(f), A))
     assert callbacks == 1
 
 

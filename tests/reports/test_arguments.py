@@ -85,6 +85,7 @@ def test_typed_keys_cross_both_ways(way, impl, batched):
 
 
 @pytest.mark.parametrize("name", ["target", "fun", "self", "name", "rehearse", "returns"])
+@pytest.mark.cpu
 def test_a_keyword_named_like_an_option_reaches_the_function(name):
     def double(**kwargs):
         return 2 * kwargs[name]

@@ -96,6 +96,7 @@ def test_the_failure_of_another_callback_is_not_raised_by_our_call():
 @needs_cpu_backend
 @pytest.mark.isolated
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+@pytest.mark.cpu
 def test_a_forked_child_does_not_wait_for_its_parents_workers():
     f, x = like_first(np.sin, timeout=20), jnp.ones(2)
     f(x)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import placement
-from tests.support.processes import ROOT
+from tests.support.processes import ON_GPU, ROOT
 
 ROUTES = ("compute_on", "callback")
 TARGETS = ("cpu", "gpu", "tpu")
@@ -40,6 +40,10 @@ def program_fails(match):
         # A call that JAX has cached reports a failed callback as a `ValueError`.
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=match):
             yield
+        if ON_GPU:
+            # As for JAX's own callbacks there, the next barrier raises the failure once more.
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                placement.wait()
         return
     before = len(doubles.ignored)
     yield
@@ -80,6 +84,15 @@ def quoted_errors():
     page = (ROOT / "docs" / "errors.md").read_text(encoding="utf-8")
     section = page.partition("## JAX's own refusals")[2].partition("\n## ")[0]
     return re.findall(r'"([^"|]+)"', section)
+
+
+def on_cpu(fun, *args, **kwargs):
+    """A call on JAX's CPU backend, for an answer that the default backend may not have."""
+    cpu = jax.devices("cpu")[0] if ON_GPU else jax.devices()[0]
+    move = lambda x: jax.device_put(x, cpu) if isinstance(x, jax.Array) else x  # noqa: E731
+    args, kwargs = jax.tree.map(move, (args, kwargs))
+    with jax.default_device(cpu):
+        return fun(*args, **kwargs)
 
 
 def counted(fun, *args, **kwargs):

@@ -24,17 +24,9 @@ DOUBLE = os.environ.get("PLACEMENT_DOUBLE")
 ON_GPU = os.environ.get("JAX_PLATFORMS", "cpu").startswith("cuda")
 
 
-def _platform(devices, double):
-    """The variables that give a new process that many devices, of the kind that the run is on."""
-    if double or not ON_GPU:
-        return {"JAX_PLATFORMS": "cpu"}
-    if devices > jax.device_count():
-        pytest.skip(f"it needs {devices} GPUs")
-    return {"JAX_CUDA_VISIBLE_DEVICES": ",".join(map(str, range(devices)))}
-
-
 def _environment(devices, double, extra):
-    env = {**os.environ, **_platform(devices, double), **dict(extra)}
+    platforms = {"JAX_PLATFORMS": "cpu"} if double or not ON_GPU else {}
+    env = {**os.environ, **platforms, **dict(extra)}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
     env["XLA_FLAGS"] = (
         env.get("XLA_FLAGS", "") + f" --xla_force_host_platform_device_count={devices}"
@@ -42,8 +34,14 @@ def _environment(devices, double, extra):
     return {name: value for name, value in env.items() if value is not None}
 
 
-def _python(cores, double):
-    python = [sys.executable, *(["-m", "tools.doubles", double] if double else [])]
+def _python(devices, cores, double):
+    python = [sys.executable]
+    if double:
+        python += ["-m", "tools.doubles", double]
+    elif ON_GPU:
+        if devices > jax.device_count():
+            pytest.skip(f"it needs {devices} GPUs")
+        python += ["-m", "tools.launch", str(devices)]
     if cores is None:
         return python
     if not hasattr(os, "sched_getaffinity"):
@@ -59,7 +57,7 @@ def run_script(
     """Run a file, or source text, in a new interpreter. A value of `None` in `env` unsets it."""
     program = [str(script)] if isinstance(script, Path) else ["-c", textwrap.dedent(script)]
     done = subprocess.run(
-        [*_python(cores, double), *program, *map(str, args)],
+        [*_python(devices, cores, double), *program, *map(str, args)],
         env=_environment(devices, double, env),
         capture_output=True,
         text=True,
@@ -88,7 +86,7 @@ class Child:
 
     @classmethod
     def with_devices(cls, devices, cores, double):
-        return cls(_python(cores, double), _environment(devices, double, ()))
+        return cls(_python(devices, cores, double), _environment(devices, double, ()))
 
     def run(self, item, timeout):
         """Returns `None` if the test passed, and otherwise what went wrong."""

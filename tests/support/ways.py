@@ -9,6 +9,7 @@ import pytest
 
 import placement
 from placement import on_host
+from tests.support.processes import ON_GPU
 
 
 def eagerly(fun):
@@ -34,6 +35,16 @@ def _over(names):
 
 every_way, three_ways = _over(WAYS), _over(UNREHEARSED)
 both_jits, raising_ways = _over(BOTH_JITS), _over(RAISING)
+
+
+# An accelerator's rules: those of the TPU's double, and those of a GPU or else of its double.
+each_double = pytest.mark.parametrize(
+    "double",
+    [
+        pytest.param(None, id="gpu") if ON_GPU else pytest.param("gpu", marks=pytest.mark.stand_in),
+        pytest.param("tpu", marks=pytest.mark.cpu),
+    ],
+)
 
 
 def settled(fun, *args, **kwargs):

@@ -3,7 +3,7 @@
 import pytest
 
 from placement import on_host
-from tests.support import ROUTES, assert_same, counted
+from tests.support import ROUTES, assert_same, counted, on_cpu
 from tests.sweep.catalogue import CALLS
 
 # These trace to no operation, so there is nothing to run on the host.
@@ -18,7 +18,8 @@ def test_the_sweep_holds_200_different_functions_of_five_modules():
 @pytest.mark.parametrize("via", ROUTES)
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: call.name)
 @pytest.mark.sampled(20)
+@pytest.mark.insists
 def test_a_marked_function_equals_the_unmarked_one(call, via):
     result, callbacks = counted(on_host(call.function, via=via), *call.args, **call.kwargs)
-    assert_same(result, call.function(*call.args, **call.kwargs))
+    assert_same(result, on_cpu(call.function, *call.args, **call.kwargs))
     assert callbacks == (via == "callback" and call.name not in FORWARDING)

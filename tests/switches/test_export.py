@@ -8,8 +8,8 @@ from jax import export
 
 import placement
 from placement import PlacementError, on_host
-from tests.support import assert_same
-from tests.support.processes import run_script
+from tests.support import assert_same, on_cpu
+from tests.support.processes import ON_GPU, run_script
 from tests.support.ways import both_jits
 
 X = np.float32([3, 1, 2])
@@ -25,6 +25,11 @@ def program(mark):
 unmarked = program(lambda fun: fun)
 
 
+def called(exported, x):
+    """On the GPU if there is one and the export is for it, and otherwise on a CPU."""
+    return exported.call(x) if "cuda" in exported.platforms else on_cpu(exported.call, x)
+
+
 @both_jits
 @each_platform
 @pytest.mark.parametrize("x", [X, MATRIX], ids=["vector", "matrix"])
@@ -33,8 +38,8 @@ def test_a_compute_on_segment_is_exported_as_host_code(way, platforms, x):
     assert exported.platforms == platforms
     if platforms != ("cpu",):
         assert '_xla_compute_type = "host"' in exported.mlir_module()
-    if "cpu" in platforms:
-        assert_same(exported.call(x), unmarked(x))
+    if "cpu" in platforms or (ON_GPU and "cuda" in platforms):
+        assert_same(called(exported, x), unmarked(x))
 
 
 @both_jits
@@ -43,7 +48,7 @@ def test_a_symbolic_shape_reaches_the_body(way, platforms):
     shape = jax.ShapeDtypeStruct(export.symbolic_shape("n"), jnp.float32)
     exported = export.export(way(program(on_host)), platforms=platforms)(shape)
     for x in (X, np.tile(X, 3)):
-        assert_same(exported.call(x), unmarked(x))
+        assert_same(called(exported, x), unmarked(x))
 
 
 @both_jits
@@ -90,6 +95,6 @@ def test_a_callback_is_refused_by_name_with_a_reason(way, platforms, fun, shape)
 
 def test_a_refusal_names_the_operation_that_needs_the_callback():
     spectrum = placement.jit(on_host(lambda x: jnp.linalg.eigvals(jnp.diag(x)).real, name="f"))
-    assert export.export(spectrum, platforms=["cpu"])(X).call(X).tolist() == X.tolist()
+    assert called(export.export(spectrum, platforms=["cpu"])(X), X).tolist() == X.tolist()
     with pytest.raises(PlacementError, match=r"eig .*tpu.*cannot be exported"):
         export.export(spectrum, platforms=["cpu", "tpu"])(X)
