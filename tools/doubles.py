@@ -8,6 +8,7 @@ accelerator's rules. The rules were read from the source of JAX and XLA, not see
 | Rule | GPU | TPU |
 | --- | --- | --- |
 | thread | the caller's, unless `PJRT_GPU_ENABLE_ASYNC_DISPATCH=1` | one of the runtime's |
+| the call returns | after the last callback, unless that is set | at once |
 | arguments | copies that cannot be made writable | the same |
 | results | must have exactly their types | the same, after JAX has narrowed 64-bit ones |
 | a raise | fails the program, or aborts beside a host region | is ignored: results are garbage |
@@ -26,16 +27,19 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.extend.backend
 import numpy as np
-from jax._src import xla_bridge  # noqa: TID251
+from jax._src import compiler, xla_bridge  # noqa: TID251
 from jax._src.interpreters import mlir  # noqa: TID251
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir as public_mlir
 
 from placement._compat import lowering, wrappers
-from placement._host import clients, crossing, interrupts
+from placement._host import clients, interrupts
 from placement._targets import Target
-from tools import launch
+from tools import hidden_callbacks, launch
 
 KINDS = {"gpu": "cuda", "tpu": "tpu"}
 RUNTIME_THREAD = "tpu-runtime"
@@ -54,8 +58,10 @@ def install(kind: str) -> None:
     installed = kind
     # As on the hardware, `JAX_PLATFORMS=cuda,cpu` keeps the CPU backend.
     keeps_cpu = os.environ.get("JAX_PLATFORMS", "").endswith(",cpu")
-    jax.extend.backend.register_backend_factory("double", xla_bridge.make_cpu_client)
-    jax.config.update("jax_platforms", "double,cpu" if keeps_cpu else "double")
+    # The library finds a TPU by the name of its backend.
+    name = "tpu" if kind == "tpu" else "double"
+    jax.extend.backend.register_backend_factory(name, xla_bridge.make_cpu_client)
+    jax.config.update("jax_platforms", f"{name},cpu" if keeps_cpu else name)
     is_async = kind == "tpu" or os.environ.get("PJRT_GPU_ENABLE_ASYNC_DISPATCH") == "1"
     jax.config.update("jax_cpu_enable_async_dispatch", is_async)
 
@@ -78,33 +84,64 @@ def install(kind: str) -> None:
         if clients.current_depth():
             return emit(ctx, fun, token, args, ins, outs, **rest)
         if kind == "tpu":
-            _check_tpu_types(ins, outs, bool(lowering.manual_axes(ctx)))
+            return _emit_for_tpu(emit, ctx, fun, token, args, ins, outs, **rest)
         values, token_out, wrapper = emit(ctx, fun, token, args, ins, outs, **rest)
         registered = ctx.module_context.host_callbacks
         results_of.setdefault(id(registered), {})[len(registered) - 1] = bool(token), outs
-        if kind == "tpu":
-            # There JAX's wrapper cannot be replaced, so the caller gets one that is never called.
-            registered.append(wrapper := lambda: None)
         return values, token_out, wrapper
 
     def lowering_a_module(*args: Any, **options: Any) -> Any:
         lowered = lower(*args, **options)
         registered = lowered.host_callbacks
         found = results_of.pop(id(registered), {})
-        racing = _beside_regions(lowered.module) if found and kind == "gpu" else ()
+        racing = _beside_regions(lowered.module) if found else ()
         for index, (has_token, outs) in found.items():
-            run = _on_tpu if kind == "tpu" else functools.partial(_on_gpu, index in racing)
-            registered[index] = functools.partial(
-                run, registered[index], has_token, [*map(_type_of, outs)]
-            )
+            rules = index in racing, registered[index], has_token, [*map(_type_of, outs)]
+            registered[index] = functools.partial(_on_gpu, *rules)
         return lowered
 
     Target.resolve = resolving
-    crossing.must_return_flag = lambda: kind == "tpu"
+    compiler.backend_compile_and_load = functools.partial(
+        _compile, compiler.backend_compile_and_load
+    )
     public_mlir.emit_python_callback, mlir.lower_jaxpr_to_module = emitting, lowering_a_module
     for _ in range(8 * (kind == "tpu")):
         # Some Pythons start no thread at exit, when callbacks may still be pending.
         threading.Thread(target=_serve, name=RUNTIME_THREAD, daemon=True).start()
+
+
+# An operand that no callback is given.
+_BALLAST = jax.core.ShapedArray((2048,), np.float32)
+
+
+def _emit_for_tpu(
+    emit: Any, ctx: Any, fun: Any, token: Any, args: Any, ins: Any, outs: Any, **rest: Any
+) -> Any:
+    """As on a TPU, JAX's wrapper stays around `fun`, and each result is received by itself."""
+    _check_tpu_types(ins, outs, bool(lowering.manual_axes(ctx)))
+    # A CPU client runs a program on the caller's thread unless it has a thousand operations.
+    steps = stablehlo.iota(ir.RankedTensorType.get(_BALLAST.shape, ir.F32Type.get()), 0)
+    args, avals = [*args, stablehlo.multiply(steps, steps)], [*ins, _BALLAST]
+    inner = ctx.replace(avals_in=avals)
+    values, token_out, wrapper = emit(inner, fun, token, args, avals, outs, **rest)
+    ctx.module_context.host_callbacks[-1] = _hidden
+    block = ir.InsertionPoint.current.block
+    call = block.operations[len(block.operations) - 1]
+    tokens = [None] * bool(token)
+    operands, results = list(map(_type_of, ins)), list(map(_type_of, outs))
+    run = functools.partial(_on_tpu, wrapper, bool(token), results)
+    hidden_callbacks.redirect(call, run, [*tokens, *operands], [*tokens, *results])
+    pairs = [stablehlo.OptimizationBarrierOp([x, stablehlo.create_token()]) for x in values]
+    return [pair.results[0] for pair in pairs], token_out, None
+
+
+def _hidden() -> None:
+    """Stands for a callback in a module's list of them, so that JAX awaits the program's token."""
+
+
+def _compile(original: Any, backend: Any, module: Any, on: Any, options: Any, calls: Any) -> Any:
+    are_hidden = all(callback is _hidden for callback in calls)
+    return original(backend, module, on, options, () if are_hidden else calls)
 
 
 # How many elements fit in a byte, for the types of which more than one does.

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import logging
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax.experimental import io_callback
 
 import placement
 from placement import on_host
+from placement._host import crossing
 from tests.support import program_fails
 from tests.support.processes import DOUBLE, run_script
 from tests.support.ways import BOTH_JITS, JITS, each_double
@@ -209,6 +211,17 @@ WITHOUT_THE_FLAG = """
     step = lambda x: (save(placement.on_device(abs)(fail(x))), placement.on_host(jnp.sin)(x))
     placement.jit(step)(1.0)
 """
+
+
+@pytest.mark.cpu
+@pytest.mark.isolated(devices=4, double="tpu")
+def test_under_the_tpus_double_a_call_returns_before_its_body_runs():
+    returned, answers = threading.Event(), []
+    body = on_host.python(lambda x: answers.append(returned.wait(20)) or x, returns=lambda x: x)
+    result = jax.jit(body)(jnp.ones(3))
+    returned.set()
+    assert result.tolist() == [1] * 3 and answers == [True]
+    assert crossing.must_return_flag()
 
 
 @pytest.mark.cpu
