@@ -22,7 +22,7 @@ from placement._targets import Target, lapack_call
 _IN_REGION = HostWork()
 # What a host region is cut inside of, if something in it has to stay on the device.
 _CUT_INSIDE = (*equations.LOOPS, equations.COND, equations.REMAT, equations.SHARD_MAP)
-_UNTRIED = "by LAPACK without Python, which has been compiled but never run on a GPU"
+_UNTRIED = "by LAPACK without Python, which has never run on GPU hardware"
 
 
 class Placer:

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import dataclasses
 import os
 
 import jax
@@ -15,6 +16,15 @@ from tools import corpus
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 NUMBERS = range(int(os.environ.get("PLACEMENT_PROGRAMS", 30)))
+# With or without marks, XLA can put a collective on these, which NCCL refuses on an A100.
+NOT_FOR_NCCL = "int2", "uint2", "float8_e4m3fn", "float8_e5m2"
+
+
+def generated(number):
+    program = mixed_programs.generate(number)
+    if program.has(NOT_FOR_NCCL):
+        return dataclasses.replace(program, devices=1)
+    return program
 
 
 @pytest.mark.isolated(timeout=400)
@@ -27,9 +37,7 @@ def test_the_corpus(name, devices):
 
 
 @pytest.mark.isolated(timeout=400)
-@pytest.mark.parametrize(
-    ("number", "devices"), [(n, mixed_programs.generate(n).devices) for n in NUMBERS]
-)
+@pytest.mark.parametrize(("number", "devices"), [(n, generated(n).devices) for n in NUMBERS])
 def test_generated_programs(number, devices):
     with everything_is_large(size=256) if number % 2 else contextlib.nullcontext():
-        mixed_programs.check(mixed_programs.generate(number))
+        mixed_programs.check(generated(number))

@@ -7,6 +7,7 @@ import pytest
 
 import placement
 from placement import PlacementError, on_host
+from placement._compat import plugins
 from tests.support.processes import run_script
 
 A = np.diag(np.float32([1, 4]))
@@ -41,3 +42,12 @@ def test_without_the_plugin_lowering_for_cuda_is_refused():
         check=False,
     )
     assert "PlacementError: `qr`" in done.stderr and "has not loaded its CUDA plugin" in done.stderr
+
+
+def test_a_plugin_of_another_version_is_not_given_the_kernels(monkeypatch):
+    # Its address is never read, since the version is checked first.
+    monkeypatch.setattr(plugins, "_loaded_plugins", lambda: [(1, "0.9.9")])
+    traced = jax.jit(on_host(jnp.linalg.cholesky, via="compute_on")).trace(A)
+    with pytest.raises(PlacementError, match=r"`cholesky`.*may refuse.*0\.9\.9.*via=\"auto\""):
+        traced.lower(lowering_platforms=("cuda",))
+    assert 1 not in plugins._registered
