@@ -20,18 +20,13 @@ import numpy as np
 
 from placement import _pytrees
 from placement._compat import context, dispatch, effects, tracing, transforms
-from placement._host import Body, crossing, pending, queues
+from placement._host import crossing, pending, queues
+from placement._host.bodies import Body
 from placement._lower import flag
-from placement._options import Subject
-from placement._primitives import (
-    Contents,
-    Program,
-    bind_traced,
-    contents,
-    counting,
-    program_p,
-    sealed_p,
-)
+from placement._primitives import counting
+from placement._primitives.contents import Contents, contents
+from placement._primitives.definitions import Program, bind_traced, hide_effects_p, program_p
+from placement._user_function import UserFunction
 
 Function = Callable[..., Any]
 
@@ -45,9 +40,9 @@ class Calls:
             would only miss.
     """
 
-    def __init__(self, subject: Subject, program: Program, options: dict[str, Any]) -> None:
+    def __init__(self, user_fun: UserFunction, program: Program, options: dict[str, Any]) -> None:
         # These closures hold `self` only weakly, so dropping it frees its executables at once.
-        fun, owner, supervised = subject.fun, weakref.ref(self), program.supervisor.call
+        fun, owner, supervised = user_fun.fun, weakref.ref(self), program.runtime.call
         # For each set of static arguments, the `_kind` of each of its traces. Most have only one.
         answers: dict[Hashable, set[str]] = {}
         queued: set[Body] = set()
@@ -69,9 +64,9 @@ class Calls:
             counting.check(jaxpr.eqns if inside.python else ())
             return result
 
-        plain = jax.jit(subject.dress(staged), **options)
+        plain = jax.jit(user_fun.dress(staged), **options)
         statics = dispatch.static_arguments_of(plain)
-        form = functools.cache(functools.partial(_with_last_result, staged, subject, options))
+        form = functools.cache(functools.partial(_with_last_result, staged, user_fun, options))
 
         def call_and_wait(*args: Any, **kwargs: Any) -> Any:
             is_plain = context.is_untransformed()
@@ -84,7 +79,7 @@ class Calls:
             # To find a NaN, JAX would run each of that form's two jits again.
             is_debugging = jax.debug_nans.value or jax.debug_infs.value
             if is_plain and has_effects and can_seal and not is_debugging:
-                return supervised("marker", form(sealed), args, kwargs)
+                return supervised("marker", form(with_hidden_effects), args, kwargs)
             return supervised("results", plain, args, kwargs)
 
         def choose(*args: Any, **kwargs: Any) -> Function | None:
@@ -132,16 +127,16 @@ def with_flag(call: Callable[[], Any]) -> tuple[Any, jax.Array | None]:
     return call(), flag.read()
 
 
-def sealed(call: Callable[[], Any]) -> tuple[Any, jax.Array | None]:
+def with_hidden_effects(call: Callable[[], Any]) -> tuple[Any, jax.Array | None]:
     """The last result is there to wait for, and it keeps JAX from dropping the equation."""
     if not context.is_staging():
         return call(), None
     origin = tracing.origin_of_enclosing_jit(0)
-    return bind_traced(sealed_p, lambda: (call(), np.bool_(True)), (), origin)[0]
+    return bind_traced(hide_effects_p, lambda: (call(), np.bool_(True)), (), origin)[0]
 
 
 def _with_last_result(
-    staged: Function, subject: Subject, options: dict[str, Any], around: Function
+    staged: Function, user_fun: UserFunction, options: dict[str, Any], around: Function
 ) -> jax.stages.Wrapped:
     """`jax.jit(staged, **options)`, with one more result that `around` adds to a call."""
     # This inner jit finds the trace that the plain one has made.
@@ -151,7 +146,7 @@ def _with_last_result(
     inner = jax.jit(staged, **statics)
     if "out_shardings" in options:
         options = {**options, "out_shardings": (options["out_shardings"], None)}
-    return jax.jit(subject.dress(lambda *a, **k: around(lambda: inner(*a, **k))), **options)
+    return jax.jit(user_fun.dress(lambda *a, **k: around(lambda: inner(*a, **k))), **options)
 
 
 def _as_program(

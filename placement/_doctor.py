@@ -29,7 +29,7 @@ from placement._errors import UncountableEffect
 from placement._jit import Jitted, jit
 from placement._marks import on_device, on_host
 from placement._memory import to_device, to_host
-from placement._plan.columns import human_bytes, table
+from placement._wording import human_bytes, table
 
 _HARDWARE, _HOOKS = "hardware", "hooks"
 # The bytes that cross each way, and how many crossings one timed call makes.

@@ -14,11 +14,12 @@ from jax.extend.core import Literal, Primitive, Var
 from placement import _jaxprs, _source
 from placement._compat import context, tracing
 from placement._compat.tracing import Atom, Jaxpr
-from placement._host import Call, clients, crossing, invoke, pending, pullbacks
+from placement._host import clients, crossing, invoke, pending, pullbacks
+from placement._host.bodies import Call
 from placement._lower import flag
-from placement._primitives import (
+from placement._primitives.contents import contents
+from placement._primitives.definitions import (
     Program,
-    contents,
     inline_p,
     name_in,
     program_p,
@@ -80,7 +81,7 @@ def _jit(
     fun.__name__ = program.name
     jitted = jax.jit(fun)
     if blocks:
-        return lambda *args: program.supervisor.call("flag", jitted, args, {})
+        return lambda *args: program.runtime.call("flag", jitted, args, {})
     return lambda *args: jitted(*args)[0]
 
 

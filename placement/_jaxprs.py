@@ -174,6 +174,11 @@ def is_array_literal(atom: Atom) -> TypeGuard[Literal]:
     return type(atom) is Literal and bool(getattr(atom.aval, "shape", ()))
 
 
+def inputs_for_literals(operands: Sequence[Atom], invars: Sequence[Var]) -> dict[int, Var]:
+    """By the `id` of its value, the input that receives each array literal among `operands`."""
+    return {id(atom.val): var for atom, var in zip(operands, invars) if is_array_literal(atom)}
+
+
 def variables(atoms: Iterable[Any]) -> list[Var]:
     # The passes spend much of their time here, and `isinstance` is slower.
     return [atom for atom in atoms if type(atom) is not Literal]

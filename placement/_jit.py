@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, ov
 import jax
 import jax.core
 
-from placement import _explain, _memory, _targets
+from placement import _memory
 from placement._calls import Calls
-from placement._options import LATER, Subject, decorator
-from placement._plan import Plan
-from placement._primitives import Program
+from placement._plan import Plan, planning
+from placement._primitives.definitions import Program
+from placement._targets.platforms import CHOICES, Name
+from placement._user_function import LATER, UserFunction, decorator
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,15 +23,15 @@ class Jitted(Generic[P, R]):
     """What `placement.jit` returns: a `jax.jit` function with a `plan`."""
 
     def __init__(
-        self, fun: Callable[P, R], *, auto: bool, rehearse: str | None, block: bool, **options: Any
+        self, fun: Callable[P, R], *, auto: bool, rehearse: Name | None, block: bool, **options: Any
     ) -> None:
-        subject = Subject("placement.jit", fun)
-        subject.require_flag(auto=auto, block=block)
-        subject.require_choice("rehearse", rehearse, _targets.CHOICES)
-        program = Program(subject.name, auto, rehearse, block, subject.line)
-        self._calls = Calls(subject, program, options)
+        user_fun = UserFunction("placement.jit", fun)
+        user_fun.require_flag(auto=auto, block=block)
+        user_fun.require_choice("rehearse", rehearse, CHOICES)
+        program = Program(user_fun.name, auto, rehearse, block, user_fun.line)
+        self._calls = Calls(user_fun, program, options)
         self._jitted, self._program, self._options = self._calls.plain, program, options
-        subject.dress(self)
+        user_fun.dress(self)
 
     if TYPE_CHECKING:
 
@@ -52,7 +53,7 @@ class Jitted(Generic[P, R]):
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """What would run where for these arguments, which may be `ShapeDtypeStruct`s."""
-        return _explain.plan(self)(*args, **kwargs)
+        return planning.plan(self)(*args, **kwargs)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """As for `jax.jit`."""
@@ -85,7 +86,7 @@ def jit(
     fun: Callable[P, R],
     *,
     auto: bool = ...,
-    rehearse: _targets.Name | None = ...,
+    rehearse: Name | None = ...,
     block: bool = ...,
     **jax_jit_options: Any,
 ) -> Jitted[P, R]: ...
@@ -93,7 +94,7 @@ def jit(
 def jit(
     *,
     auto: bool = ...,
-    rehearse: _targets.Name | None = ...,
+    rehearse: Name | None = ...,
     block: bool = ...,
     **jax_jit_options: Any,
 ) -> _Decorator: ...
@@ -101,7 +102,7 @@ def jit(
     fun: Any = LATER,
     *,
     auto: bool = True,
-    rehearse: _targets.Name | None = None,
+    rehearse: Name | None = None,
     block: bool = True,
     **jax_jit_options: Any,
 ) -> Any:

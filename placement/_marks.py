@@ -13,10 +13,11 @@ import numpy as np
 from placement import _memory, _python, _pytrees, _source, _x64
 from placement._compat import context, tracing
 from placement._errors import OptionValueError, PlacementError
-from placement._host import DenseRule, clients
+from placement._host import clients
+from placement._host.bodies import DenseRule
 from placement._host.pullbacks import CAPACITY
-from placement._options import LATER, Subject, decorator
-from placement._primitives import Mark, bind_traced, region_p
+from placement._primitives.definitions import Mark, bind_traced, region_p
+from placement._user_function import LATER, UserFunction, decorator
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -274,18 +275,18 @@ def _mark_region(
     x64: bool = False,
     background: bool = False,
 ) -> Callable[..., Any]:
-    subject = Subject(f"on_{side}", fun, name)
-    subject.require_choice("via", via, ("auto", "compute_on", "callback"))
+    user_fun = UserFunction(f"on_{side}", fun, name)
+    user_fun.require_choice("via", via, ("auto", "compute_on", "callback"))
     for choice in jax.tree.leaves(outputs, is_leaf=lambda node: node is None):
-        subject.require_choice("outputs", choice, ("device", "host"))
-    subject.require_flag(x64=x64, background=background)
-    mark = Mark(subject.name, side, via, subject.line, background)
+        user_fun.require_choice("outputs", choice, ("device", "host"))
+    user_fun.require_flag(x64=x64, background=background)
+    mark = Mark(user_fun.name, side, via, user_fun.line, background)
 
     def marked(*args: Any, **kwargs: Any) -> Any:
         if side == "device" and clients.current_depth():
             raise PlacementError(
                 "The `on_device` function "
-                f"{_source.describe(subject.name, _source.current_line())} is called inside a "
+                f"{_source.describe(user_fun.name, _source.current_line())} is called inside a "
                 "Python body, while the device is waiting for that body. Return from the body, "
                 "and call it on the result."
             )
@@ -296,41 +297,43 @@ def _mark_region(
         def call(*args: Any, **kwargs: Any) -> Any:
             before = [jax.tree.leaves(value) for value in (*args, *kwargs.values())]
             result = fun(*args, **kwargs)
-            _warn_of_lost_changes(subject, args, kwargs, before, result)
+            _warn_of_lost_changes(user_fun, args, kwargs, before, result)
             return result
 
         def body(*inputs: Any, fetches: bool = True) -> Any:
             args, kwargs = skeleton.fill(_memory.fetched(inputs) if fetches else inputs)
-            result = _x64.call(call, args, kwargs, subject) if x64 else call(*args, **kwargs)
-            return _stored(result, outputs, subject)
+            result = _x64.call(call, args, kwargs, user_fun) if x64 else call(*args, **kwargs)
+            return _stored(result, outputs, user_fun)
 
         if jax.config.jax_disable_jit and not context.is_staging():
             return body(*arrays) if side == "device" else _step_by_step(body, arrays)
         try:
-            return _as_region(body, arrays, subject, mark)
+            return _as_region(body, arrays, user_fun, mark)
         except _NEEDS_VALUES as error:
             if side == "device":
                 raise
             raise PlacementError(
-                f"`{subject.name}` is marked `on_host`, so it is traced, but at "
-                f"{_source.line_that_raised(error) or subject.line} it hands a traced array to "
+                f"`{user_fun.name}` is marked `on_host`, so it is traced, but at "
+                f"{_source.line_that_raised(error) or user_fun.line} it hands a traced array to "
                 "NumPy or to Python. Use `jax.numpy` and `jax.lax` there, or mark it "
                 "`on_host.python(returns=...)`, which gives it NumPy arrays."
             ) from error
 
-    return subject.dress(marked)
+    return user_fun.dress(marked)
 
 
-def _as_region(body: Callable[..., Any], arrays: list[Any], subject: Subject, mark: Mark) -> Any:
+def _as_region(
+    body: Callable[..., Any], arrays: list[Any], user_fun: UserFunction, mark: Mark
+) -> Any:
     try:
-        return bind_traced(region_p, body, arrays, subject.origin, mark=mark)[0]
+        return bind_traced(region_p, body, arrays, user_fun.origin, mark=mark)[0]
     except ValueError as error:
         if mark.side == "device" or not tracing.is_memory_mismatch(error):
             raise
     # Code that was written for `compute_on` moves its other operands to host memory, to match
     # those that are there. So trace it again without fetching these.
     as_given = functools.partial(body, fetches=False)
-    return bind_traced(region_p, as_given, arrays, subject.origin, mark=mark)[0]
+    return bind_traced(region_p, as_given, arrays, user_fun.origin, mark=mark)[0]
 
 
 def _crosses(leaf: object) -> bool:
@@ -342,7 +345,7 @@ def _crosses(leaf: object) -> bool:
 
 
 def _warn_of_lost_changes(
-    subject: Subject,
+    user_fun: UserFunction,
     args: tuple[object, ...],
     kwargs: dict[str, object],
     before: list[list[object]],
@@ -353,9 +356,9 @@ def _warn_of_lost_changes(
         new = set(map(id, jax.tree.leaves(value))).difference(map(id, old))
         if new and not new.issubset(map(id, jax.tree.leaves(result))):
             with contextlib.suppress(TypeError, ValueError, IndexError):
-                key = [*inspect.signature(subject.fun).parameters][key]  # pyright: ignore
+                key = [*inspect.signature(user_fun.fun).parameters][key]  # pyright: ignore
             warnings.warn(
-                subject.problem(
+                user_fun.problem(
                     f"it changes its argument `{key}` in place, but a marked function gets a copy, "
                     "so the caller will not see that. Return the new value."
                 ),
@@ -363,7 +366,7 @@ def _warn_of_lost_changes(
             )
 
 
-def _stored(result: Any, outputs: Any, subject: Subject) -> Any:
+def _stored(result: Any, outputs: Any, user_fun: UserFunction) -> Any:
     if outputs == "device":
         arrays, skeleton = _pytrees.split(result)
         return skeleton.fill(_memory.fetched(arrays))
@@ -371,7 +374,7 @@ def _stored(result: Any, outputs: Any, subject: Subject) -> Any:
         choices = jax.tree.broadcast(outputs, result)
     except ValueError:
         raise OptionValueError(
-            subject.problem(
+            user_fun.problem(
                 f"`outputs={outputs!r}` is not a prefix of its result, "
                 f"{jax.tree.structure(result)}. Give one string for the whole result, or one for "
                 "each of its parts."

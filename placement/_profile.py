@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from placement._host import crossing, pending
-from placement._plan.columns import human_bytes, table
+from placement._wording import human_bytes, table
 
 # Callbacks end on any thread.
 _lock = threading.Lock()

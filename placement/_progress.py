@@ -22,10 +22,11 @@ from placement import _jaxprs, _pytrees
 from placement._compat import effects, equations, tracing, transforms
 from placement._compat.tracing import Jaxpr
 from placement._errors import OptionTypeError
-from placement._host import Body, Call, Type, clients
-from placement._options import LATER, Subject, decorator
-from placement._primitives import bind_traced, progress_p
+from placement._host import clients
+from placement._host.bodies import Body, Call, Type
+from placement._primitives.definitions import bind_traced, progress_p
 from placement._primitives.rules import bind_python
+from placement._user_function import LATER, UserFunction, decorator
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -58,14 +59,14 @@ def progress(fun: Any = LATER, **tqdm_options: Any) -> Any:
 
 
 def _with_bars(fun: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
-    subject = Subject("placement.progress", fun)
+    user_fun = UserFunction("placement.progress", fun)
     clients.require_hooks()
     transforms.TRANSPOSES.require()
     try:
-        bars = _Bars(options, subject.line)
+        bars = _Bars(options, user_fun.line)
     except (KeyError, TypeError, ValueError) as error:
         problem = f"tqdm refuses these options ({error}). Pass only options of `tqdm.tqdm`."
-        raise OptionTypeError(subject.problem(problem)) from error
+        raise OptionTypeError(user_fun.problem(problem)) from error
     rewrite = functools.partial(_add_bars, bars=bars)
 
     def with_bars(*args: Any, **kwargs: Any) -> Any:
@@ -75,9 +76,9 @@ def _with_bars(fun: Callable[..., Any], options: dict[str, Any]) -> Callable[...
             args, kwargs = skeleton.fill(inputs)
             return fun(*args, **kwargs)
 
-        return bind_traced(progress_p, body, arrays, subject.origin, add_bars=rewrite)[0]
+        return bind_traced(progress_p, body, arrays, user_fun.origin, add_bars=rewrite)[0]
 
-    return subject.dress(with_bars)
+    return user_fun.dress(with_bars)
 
 
 # A chunk is sized to take this long, so the cost of bars does not depend on the cost of a step.

@@ -17,10 +17,11 @@ from placement import _memory, _pytrees
 from placement._compat import context, tracing, wrappers
 from placement._compat.tracing import PyTreeDef
 from placement._errors import OptionTypeError, OptionValueError, PlacementError
-from placement._host import Body, Call, Type, clients
+from placement._host import clients
+from placement._host.bodies import Body, Call, Type
 from placement._host.guard import Guard
-from placement._options import Subject
 from placement._primitives.rules import bind_python
+from placement._user_function import UserFunction
 
 Function = Callable[..., Any]
 # The structure of a body's result, which is `None` if that is ignored, and the types of its leaves.
@@ -30,46 +31,46 @@ _PROBED = "its probed result"
 _REMEMBERED = 64
 
 
-def _check_common(subject: Subject, options: dict[str, Any]) -> None:
+def _check_common(user_fun: UserFunction, options: dict[str, Any]) -> None:
     clients.require_hooks()
     vectorized, timeout = options["vectorized"], options["timeout"]
-    subject.require_flag(background=options["background"])
+    user_fun.require_flag(background=options["background"])
     tests = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
-    if any(test(subject.fun) for test in tests):
+    if any(test(user_fun.fun) for test in tests):
         raise OptionTypeError(
-            subject.problem(
+            user_fun.problem(
                 "calling an `async def` or a generator function runs none of its code. Mark a "
                 "plain function that runs it, with `asyncio.run` or a loop."
             )
         )
     if not (isinstance(vectorized, str) and vectorized == "expand_dims"):
-        subject.require_type("vectorized", vectorized, bool, 'True or False, or "expand_dims"')
-    subject.require_type("timeout", timeout, (numbers.Real, type(None)), "a number of seconds")
+        user_fun.require_type("vectorized", vectorized, bool, 'True or False, or "expand_dims"')
+    user_fun.require_type("timeout", timeout, (numbers.Real, type(None)), "a number of seconds")
     if timeout is not None and not 0 < timeout < 1e9:
         raise OptionValueError(
-            subject.problem(f"`timeout={timeout}` is not valid. Pass seconds above 0, or None.")
+            user_fun.problem(f"`timeout={timeout}` is not valid. Pass seconds above 0, or None.")
         )
 
 
-def _check_count(subject: Subject, option: str, value: object, least: int) -> None:
+def _check_count(user_fun: UserFunction, option: str, value: object, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        subject.require_type(option, value, (), "a whole number")
+        user_fun.require_type(option, value, (), "a whole number")
     elif int(value) < least:
         raise OptionValueError(
-            subject.problem(f"`{option}={value}` is not valid. Pass {least} or more.")
+            user_fun.problem(f"`{option}={value}` is not valid. Pass {least} or more.")
         )
 
 
-def _check_rules(subject: Subject, options: dict[str, Any]) -> None:
+def _check_rules(user_fun: UserFunction, options: dict[str, Any]) -> None:
     for rule in ("jvp", "vjp"):
-        subject.require_type(rule, options[rule], (Callable, type(None)), "a function")
+        user_fun.require_type(rule, options[rule], (Callable, type(None)), "a function")
     for rule in ("jacobian", "hessian"):
         if not (isinstance(options[rule], str) and options[rule] == "finite_difference"):
             wanted = 'a function, or "finite_difference"'
-            subject.require_type(rule, options[rule], (Callable, type(None)), wanted)
+            user_fun.require_type(rule, options[rule], (Callable, type(None)), wanted)
     if callable(options["hessian"]) and all(options[r] is None for r in ("jacobian", "jvp", "vjp")):
         raise OptionTypeError(
-            subject.problem(
+            user_fun.problem(
                 "`hessian=` needs a first derivative too. Pass `jacobian=`, which may be "
                 '"finite_difference".'
             )
@@ -78,77 +79,79 @@ def _check_rules(subject: Subject, options: dict[str, Any]) -> None:
     each = list(argnums) if (several := isinstance(argnums, (tuple, list, range))) else [argnums]
     are_whole = all(isinstance(i, numbers.Integral) and not isinstance(i, bool) for i in each)
     if not each or not are_whole or len(set(each)) < len(each):
-        subject.require_type("argnums", argnums, (), "a position, or a tuple of different ones")
+        user_fun.require_type("argnums", argnums, (), "a position, or a tuple of different ones")
     options["argnums"] = tuple(map(int, each)) if several else int(each[0])
 
 
 def function(fun: Function, *, returns: object, name: str | None, **options: Any) -> Function:
-    subject = Subject("on_host.python", fun, name)
-    _check_common(subject, options)
-    _check_rules(subject, options)
-    _check_count(subject, "workers", options["workers"], 1)
+    user_fun = UserFunction("on_host.python", fun, name)
+    _check_common(user_fun, options)
+    _check_rules(user_fun, options)
+    _check_count(user_fun, "workers", options["workers"], 1)
     if options["pullbacks"] is not None:
-        _check_count(subject, "pullbacks", options["pullbacks"], 0)
+        _check_count(user_fun, "pullbacks", options["pullbacks"], 0)
     if returns is None:
         raise OptionTypeError(
-            subject.problem(
+            user_fun.problem(
                 "`returns` is missing, and JAX needs the result's shape before the body runs. Pass "
                 'a `jax.ShapeDtypeStruct`, a function such as `lambda x: x`, or `"probe"`. If it '
                 "returns nothing, mark it `on_host.effect`."
             )
         )
-    return _marked(subject, Body(fun=fun, name=subject.name, line=subject.line, **options), returns)
+    return _marked(
+        user_fun, Body(fun=fun, name=user_fun.name, line=user_fun.line, **options), returns
+    )
 
 
 def effect(
     fun: Function, *, returns: object, name: str | None, exact: bool, **options: Any
 ) -> Function:
-    subject = Subject("on_host.effect", fun, name)
-    _check_common(subject, options)
+    user_fun = UserFunction("on_host.effect", fun, name)
+    _check_common(user_fun, options)
     wrappers.COUNTS.require()
-    subject.require_flag(exact=exact)
+    user_fun.require_flag(exact=exact)
     if isinstance(returns, str):
         raise OptionValueError(
-            subject.problem(
+            user_fun.problem(
                 f'`returns="{returns}"` is not possible, since an effect never runs on stand-in '
                 "values. Declare the shapes."
             )
         )
     if returns is not None and not exact:
         raise OptionValueError(
-            subject.problem(
+            user_fun.problem(
                 "with `exact=False` it may run again or out of order, so it can return nothing. "
                 "Drop `returns`, or drop `exact=False`."
             )
         )
     if returns is not None and options["background"]:
         raise OptionValueError(
-            subject.problem(
+            user_fun.problem(
                 "with `background=True` the program does not wait for it, so it can return "
                 "nothing. Drop `returns`, or drop `background=True`."
             )
         )
     kind = "exact" if exact else "inexact"
-    body = Body(fun=fun, name=subject.name, line=subject.line, effect=kind, **options)
-    return _marked(subject, body, returns)
+    body = Body(fun=fun, name=user_fun.name, line=user_fun.line, effect=kind, **options)
+    return _marked(user_fun, body, returns)
 
 
-def _marked(subject: Subject, body: Body, returns: object) -> Callable[..., Any]:
-    declared = _Returns(subject, body, returns)
+def _marked(user_fun: UserFunction, body: Body, returns: object) -> Callable[..., Any]:
+    declared = _Returns(user_fun, body, returns)
 
     def marked(*args: Any, **kwargs: Any) -> Any:
         arrays, arguments = _pytrees.split((args, kwargs))
         if len(arguments.leaves) > len(arrays) or set(map(type, arrays)) != {context.Array}:
             for leaf in (*arrays, *arguments.leaves):
-                _require_crossable(leaf, subject)
+                _require_crossable(leaf, user_fun)
             # A concrete array is read from whichever memory it is in.
             arrays = [_memory.fetched(x) if isinstance(x, jax.core.Tracer) else x for x in arrays]
         return bind_python(declared.call(arguments, arrays), arrays)
 
-    return subject.dress(marked)
+    return user_fun.dress(marked)
 
 
-def _require_crossable(leaf: Any, subject: Subject) -> None:
+def _require_crossable(leaf: Any, user_fun: UserFunction) -> None:
     if isinstance(leaf, jax.Ref):
         problem = "an argument is a `Ref`, which cannot cross. Pass its value, `ref[...]`."
     elif _pytrees.overflows(leaf):
@@ -158,14 +161,14 @@ def _require_crossable(leaf: Any, subject: Subject) -> None:
         )
     else:
         return
-    raise PlacementError(subject.problem(problem))
+    raise PlacementError(user_fun.problem(problem))
 
 
 class _Returns:
     """The `returns` of one marked function."""
 
-    def __init__(self, subject: Subject, body: Body, returns: Any) -> None:
-        self._subject, self._body, self._returns = subject, body, returns
+    def __init__(self, user_fun: UserFunction, body: Body, returns: Any) -> None:
+        self._subject, self._body, self._returns = user_fun, body, returns
         self._probed = functools.lru_cache(maxsize=256)(self._probe)
         self._calls: dict[Hashable, tuple[Call, list[Any], Any]] = {}
         self._is_function = (
@@ -175,7 +178,7 @@ class _Returns:
         )
         if isinstance(returns, str) and returns != "probe":
             raise OptionValueError(
-                subject.problem(
+                user_fun.problem(
                     f'`returns="{returns}"` is unknown. Use "probe", or declare shapes.'
                 )
             )

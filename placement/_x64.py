@@ -11,8 +11,9 @@ import numpy as np
 from placement import _jaxprs, _pytrees
 from placement._compat import context, equations, tracing, wrappers
 from placement._errors import PlacementError
-from placement._options import Subject
-from placement._primitives import MARKS, name_in, region_p, wide
+from placement._primitives import wide
+from placement._primitives.definitions import MARKS, name_in, region_p
+from placement._user_function import UserFunction
 
 
 @jax.tree_util.register_dataclass
@@ -50,7 +51,7 @@ _MIXED = (
 )
 
 
-def call(fun: Callable[..., Any], args: Any, kwargs: Any, subject: Subject) -> Any:
+def call(fun: Callable[..., Any], args: Any, kwargs: Any, user_fun: UserFunction) -> Any:
     """`fun` on packed arguments, in 64 bits."""
     arrays, skeleton = _pytrees.split((args, kwargs), lambda leaf: isinstance(leaf, jax.Array))
     skeletons, finish = [], (lambda x: x) if jax.enable_x64.value else wide.narrowed
@@ -63,7 +64,7 @@ def call(fun: Callable[..., Any], args: Any, kwargs: Any, subject: Subject) -> A
             outs, result = _pytrees.split(fun(*args, **kwargs))
         except TypeError as error:
             if "float64" in str(error) and "float32" in str(error):
-                error.add_note(subject.problem(_MIXED))
+                error.add_note(user_fun.problem(_MIXED))
             raise
         skeletons.append(result)
         return list(map(finish, outs))
@@ -72,7 +73,7 @@ def call(fun: Callable[..., Any], args: Any, kwargs: Any, subject: Subject) -> A
         with wrappers.in_64_bits():
             outs = flat(*arrays)
     else:
-        outs = wide.bind(flat, arrays, subject.origin, check=lambda j: _require_whole(j, subject))
+        outs = wide.bind(flat, arrays, user_fun.origin, check=lambda j: _require_whole(j, user_fun))
     return skeletons[0].fill(outs)
 
 
@@ -80,7 +81,7 @@ def _is_packed(node: object) -> bool:
     return isinstance(node, _Words)
 
 
-def _require_whole(jaxpr: tracing.Jaxpr, subject: Subject) -> None:
+def _require_whole(jaxpr: tracing.Jaxpr, user_fun: UserFunction) -> None:
     """Refuse what would cut the region, since 64-bit values would then reach the device."""
     for eqn in _jaxprs.walk(jaxpr.eqns, "cpu"):
         is_region = eqn.primitive is region_p
@@ -88,7 +89,7 @@ def _require_whole(jaxpr: tracing.Jaxpr, subject: Subject) -> None:
         if leaves_host or (equations.is_bound_to_device(eqn) and not equations.bodies(eqn, "cpu")):
             what = name_in(eqn.params) if eqn.primitive in MARKS else eqn.primitive.name
             raise PlacementError(
-                subject.problem(
+                user_fun.problem(
                     f"with `x64=True` it must be JAX code that runs on the host in one piece, but "
                     f"it calls `{what}`. Make that call outside it. If a library makes it "
                     "to raise errors, turn that off, as with `throw=False` in diffrax."

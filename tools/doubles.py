@@ -38,7 +38,7 @@ from jax.interpreters import mlir as public_mlir
 
 from placement._compat import lowering, wrappers
 from placement._host import clients, interrupts
-from placement._targets import Target
+from placement._targets.target import Target
 from tools import hidden_callbacks, launch
 
 KINDS = {"gpu": "cuda", "tpu": "tpu"}

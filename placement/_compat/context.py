@@ -121,6 +121,13 @@ def current_mesh() -> jax.sharding.Mesh:
         raise _MESH.refusal() from None
 
 
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """For tracing JAX code of our own, which a user's strict settings are not meant for."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
 def without_mesh() -> contextlib.AbstractContextManager[object]:
     return jax.sharding.use_abstract_mesh(NO_MESH)
 

@@ -1,4 +1,4 @@
-"""What JAX calls its primitives and their parameters. No other module spells these names."""
+"""What JAX calls its primitives and their parameters. Other code asks for them by these names."""
 
 import contextlib
 import functools
@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import JaxprEqn, Primitive, Var, jaxprs_in_params, no_effects
 
 from placement._compat import effects, hooks, releases, tracing
@@ -284,6 +282,15 @@ def is_update(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in _UPDATES
 
 
+def index_operands(eqn: JaxprEqn) -> Sequence[Atom]:
+    """The operands of one of the `ROW_ACCESSES` that are indices."""
+    if "dimension_numbers" in eqn.params:
+        return eqn.invars[1:2]
+    if is_update(eqn):
+        return eqn.invars[2:]
+    return eqn.invars[1:]
+
+
 def reduces_first_axis(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in REDUCTIONS and 0 in eqn.params["axes"]
 
@@ -293,102 +300,45 @@ def reduced_like(eqn: JaxprEqn, stack: jax.Array) -> jax.Array:
     return eqn.primitive.bind(stack, **{**eqn.params, "axes": (0,)})
 
 
-def by_first_axis(eqn: JaxprEqn, count: int) -> tuple[list[bool], dict[str, Any]] | None:
-    """How to run `eqn` on one of `count` slices of the first axis, or `None` if it mixes them.
+@dataclass(frozen=True)
+class Layered:
+    """How to run an equation on one slice of the first axis: which operands to slice, and how."""
 
-    Returns which operands to slice, and the parameters. A reduction gives a partial result.
+    is_sliced: list[bool]
+    params: dict[str, Any]
+
+
+def by_first_axis(eqn: JaxprEqn, count: int) -> Layered | None:
+    """`eqn` for one of `count` slices, if it is known to keep the slices of its first axis apart.
+
+    A reduction over that axis gives a partial result.
     """
-    name, params = eqn.primitive.name, dict(eqn.params)
+    name, params = eqn.primitive.name, eqn.params
     sliced = [getattr(atom.aval, "shape", ())[:1] == (count,) for atom in eqn.invars]
-    if name in REDUCTIONS:
-        return (sliced, params) if sliced[0] else None
-    if any(getattr(var.aval, "shape", ())[:1] != (count,) for var in eqn.outvars):
+    if len(eqn.outvars) != 1:
+        return None
+    if name in REDUCTIONS and sliced[0]:
+        return Layered(sliced, params)
+    if getattr(eqn.outvars[0].aval, "shape", ())[:1] != (count,):
         return None
     if name == "broadcast_in_dim":
+        # The operand's first axis may have that size by chance, and become another axis.
         sliced[0] &= tuple(params["broadcast_dimensions"][:1]) == (0,)
-        return sliced, {**params, "shape": (1, *params["shape"][1:])}
+        return Layered(sliced, {**params, "shape": (1, *params["shape"][1:])})
     if name == "reshape" and sliced[0] and params["dimensions"] is None:
-        return sliced, {**params, "new_sizes": (1, *params["new_sizes"][1:])}
-    is_move = name == DEVICE_PUT and is_annotation(eqn)
-    return (sliced, params) if name in ELEMENTWISE or is_move else None
+        return Layered(sliced, {**params, "new_sizes": (1, *params["new_sizes"][1:])})
+    if name in ELEMENTWISE or (name == DEVICE_PUT and is_annotation(eqn)):
+        return Layered(sliced, params)
+    return None
 
 
-@dataclass(frozen=True)
-class Access:
-    """A slice, a gather or an update of an array, written as a gather or a scatter.
-
-    Attributes:
-        window: The size of one piece along each axis of the array.
-        dropped: The axes of size 1 in that window that the pieces do not have.
-        positions: Where the other axes stand in the pieces.
-        indexed: The axis of the array that each component of an index refers to.
-    """
-
-    eqn: JaxprEqn
-    window: tuple[int, ...]
-    dropped: tuple[int, ...]
-    positions: dict[int, int]
-    indexed: tuple[int, ...]
-
-    @classmethod
-    def of(cls, eqn: JaxprEqn, split: Iterable[int]) -> "Access | None":
-        """`eqn` in a form that takes each of the `split` axes whole or by index, if it has one."""
-        name, params, shape = eqn.primitive.name, eqn.params, array_type(eqn.invars[0]).shape
-        every = tuple(range(len(shape)))
-        pieces = array_type(
-            eqn.invars[1 + (name != "dynamic_update_slice")] if is_update(eqn) else eqn.outvars[0]
-        ).shape
-        if "dimension_numbers" not in params:
-            dropped = tuple(axis for axis in split if pieces[axis] != shape[axis])
-            window = tuple(1 if axis in dropped else size for axis, size in enumerate(pieces))
-            positions = {axis: axis for axis in every if axis not in dropped}
-            is_plain = len(dropped) < 2 and set(params.get("strides") or [1]) == {1}
-            return cls(eqn, window, dropped, positions, every) if is_plain else None
-        in_pieces, dropped, indexed, batched, _ = params["dimension_numbers"]
-        positions = dict(zip((axis for axis in every if axis not in dropped), in_pieces))
-        if batched or (is_update(eqn) and params["mode"] == jax.lax.GatherScatterMode.CLIP):
-            return None
-        window = tuple(pieces[positions[axis]] if axis in positions else 1 for axis in every)
-        if all(window[a] == shape[a] or (window[a] == 1 and a in indexed) for a in split):
-            return cls(eqn, window, tuple(dropped), positions, tuple(indexed))
-        return None
-
-    def indices_and_update(self, operands: Sequence[Any]) -> tuple[jax.Array, Sequence[jax.Array]]:
-        """From the operands of `eqn` after the array. The update is a list of none or one."""
-        eqn, updates = self.eqn, int(is_update(self.eqn))
-        if "dimension_numbers" in eqn.params:
-            return operands[0], operands[1:]
-        starts = eqn.params.get("start_indices") or operands[updates:]
-        sizes = array_type(eqn.invars[1] if updates else eqn.outvars[0]).shape
-        # In a narrow type, the limit below would wrap around.
-        starts = [i.astype(jnp.int32) if i.itemsize < 4 else i for i in map(jnp.asarray, starts)]
-        limits = zip(starts, array_type(eqn.invars[0]).shape, sizes)
-        index = jnp.stack(
-            [jnp.clip(i, 0, whole - size).astype(jnp.int32) for i, whole, size in limits]
-        )
-        for axis in self.dropped:
-            steps = np.arange(sizes[axis], dtype=np.int32)[:, None]
-            index = index + steps * (np.arange(len(sizes)) == axis)
-        return index, operands[:updates]
-
-    def apply(self, array: jax.Array, indices: jax.Array, *update: jax.Array) -> jax.Array:
-        """Do it to `array`, which may be one shard. An update drops indices that are outside."""
-        eqn, lax = self.eqn, jax.lax
-        numbers = tuple(self.positions.values()), self.dropped, self.indexed
-        params = {"mode": lax.GatherScatterMode.CLIP, "fill_value": None, **eqn.params}
-        if not update:
-            window = tuple(map(min, self.window, array.shape))
-            options = {key: params[key] for key in ("mode", "fill_value")}
-            return lax.gather(
-                array, indices, lax.GatherDimensionNumbers(*numbers), window, **options
-            )
-        mode = lax.GatherScatterMode.FILL_OR_DROP
-        if "dimension_numbers" not in params:
-            return lax.scatter(
-                array, indices, *update, lax.ScatterDimensionNumbers(*numbers), mode=mode
-            )
-        hints = {"mode": mode, "indices_are_sorted": False, "unique_indices": False}
-        return eqn.primitive.bind(array, indices, *update, **{**eqn.params, **hints})
+def one_for_each_value(move: JaxprEqn) -> list[JaxprEqn]:
+    """A `device_put` of several values as one equation for each."""
+    eqns = []
+    for index, (source, result) in enumerate(zip(move.invars, move.outvars)):
+        params = {name: values[index : index + 1] for name, values in move.params.items()}
+        eqns.append(move.replace([source], [result], params=params))
+    return eqns
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ class Group:
     """Hooks that serve one purpose.
 
     Args:
-        needed_by: The construct that is refused without them, as the subject of a sentence.
+        needed_by: The construct that is refused without them, as the user_fun of a sentence.
         otherwise: What happens without them, if most programs still work.
 
     Attributes:

@@ -222,6 +222,6 @@ def in_memory(value: ir.Value, kind: str) -> Any:
     call = stablehlo.CustomCallOp(
         [value.type], [value], "annotate_device_placement", has_side_effect=ir.BoolAttr.get(True)
     )
-    placement = {"_xla_buffer_placement": ir.StringAttr.get(kind)}
+    placement: dict[str, ir.Attribute] = {"_xla_buffer_placement": ir.StringAttr.get(kind)}
     call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(placement)
     return call.result

@@ -26,6 +26,7 @@ from jax.interpreters import partial_eval as pe
 
 from placement._compat import effects, equations, hooks, releases
 from placement._compat.context import Function
+from placement._compat.search import Search
 from placement._compat.tracing import Jaxpr, is_key, with_eqns
 
 _MODULES = hooks.Group("A region, `placement.jit`, or a Python body under a jit")
@@ -144,11 +145,8 @@ def _lower_module(original: Function, module_name: str, jaxpr: Jaxpr, **options:
     return attempt(Module(jaxpr, shardings))
 
 
-def _is_ours(jaxpr: Jaxpr) -> bool:
-    return any(
-        eqn.primitive.name.startswith("placement_") or any(map(_is_ours, equations.subjaxprs(eqn)))
-        for eqn in jaxpr.eqns
-    )
+# Whether a jaxpr holds one of our primitives.
+_is_ours = Search(False, lambda eqn: eqn.primitive.name.startswith("placement_")).in_jaxpr
 
 
 def _with_keys_on_devices(jaxpr: Jaxpr, options: dict[str, Any]) -> tuple[Jaxpr, dict[str, Any]]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from placement._compat import tracing
-from placement._host import Call
+from placement._host.bodies import Call
 
 # For each axis of a batch, one place on it, or all of it.
 Index = tuple[int | slice, ...]

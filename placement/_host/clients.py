@@ -11,10 +11,10 @@ import threading
 
 import jax
 
-from placement import _targets
-from placement._compat import confinement, context, effects
+from placement._compat import context, effects, isolation
 from placement._compat.tracing import Device
 from placement._errors import PlacementError
+from placement._targets.precision import default_precision_on_host
 
 MAX_DEPTH = 16
 
@@ -25,14 +25,14 @@ _depths: dict[Device, int] = {}
 
 def require_hooks() -> None:
     """Refuse a callback, before it can start, on a JAX that lacks what it needs to run."""
-    confinement.CLIENTS.require()
+    isolation.CLIENTS.require()
     effects.TOKENS.require()
 
 
 def device_at(depth: int) -> Device:
     with _lock:
         if depth not in _devices:
-            _devices[depth] = confinement.new_cpu_device()
+            _devices[depth] = isolation.new_cpu_device()
             _depths[_devices[depth]] = depth
         return _devices[depth]
 
@@ -58,5 +58,5 @@ def settings() -> context.Settings:
     current = context.Settings.current()
     if current.matmul_precision is None:
         return current
-    precision = _targets.default_precision_on_host(current.matmul_precision)
+    precision = default_precision_on_host(current.matmul_precision)
     return dataclasses.replace(current, matmul_precision=precision)

@@ -1,4 +1,4 @@
-"""`Crossing`, the host's side of one trip, and `Supervisor`, which waits for a program's trips.
+"""`Crossing`, the host's side of one trip, and `ProgramRuntime`, which waits for a program's trips.
 
 JAX keeps only the text of a callback's exception. So a crossing keeps the exception under a random
 number, which stands in that text and is the value of the failure flag. A blocking call looks for
@@ -25,7 +25,8 @@ import numpy as np
 
 from placement import _source
 from placement._compat import context, effects
-from placement._host import Body, Step, interrupts, pending, pullbacks, threads
+from placement._host import interrupts, pending, pullbacks, threads
+from placement._host.bodies import Body, Step
 from placement._host.guard import Guard, Thread
 
 # How long a polled callback may keep the other devices waiting. XLA complains after 20 s.
@@ -52,7 +53,7 @@ class Crossing:
         name: As in the plan.
         line: Where the user called it.
         sizes: The bytes that it receives and returns in one run.
-        supervisor: That of its program. An eager call has none.
+        runtime: That of its program. An eager call has none.
         thread: Where its Python bodies run if they have no timeout. A TPU needs `"other"`, since
             its client refuses to read its arrays on the thread of one of its callbacks.
         collective_limit: If other devices may be waiting for it in a collective, the XLA flag
@@ -71,18 +72,18 @@ class Crossing:
         name: str,
         line: str,
         sizes: tuple[int, int] = (0, 0),
-        supervisor: "Supervisor | None" = None,
+        runtime: "ProgramRuntime | None" = None,
         thread: Thread = "caller",
         collective_limit: str = "",
     ) -> None:
         self.name, self.line, self.sizes = name, line, sizes
         self.thread: Thread = thread
-        self.supervisor, self.collective_limit = supervisor or _NOBODY, collective_limit
+        self.runtime, self.collective_limit = runtime or _NOBODY, collective_limit
         self.bodies: list[Body] = []
         self.has_traced_work = self.is_split = False
         self.failures: dict[int, tuple[str, BaseException | None]] = {}
-        if supervisor:
-            supervisor.adopt(self)
+        if runtime:
+            runtime.adopt(self)
 
     def guard(self, body: Body, settings: context.Settings) -> Guard:
         """What makes `body` safe to call in this crossing."""
@@ -92,7 +93,7 @@ class Crossing:
     def _running(self, step: Step, on_error: Callable[[BaseException], Any]) -> Step:
         """`step`, seen by Ctrl-C, profiles and the watchdog. `on_error` handles what it raises."""
         _start_watchdog()
-        running, supervisor, thread = threads.running, self.supervisor, threading.get_ident
+        running, runtime, thread = threads.running, self.runtime, threading.get_ident
         is_profiled = jax.profiler.TraceAnnotation.is_enabled
 
         @interrupts.shielded
@@ -100,8 +101,8 @@ class Crossing:
             key = id(entry := (self, thread()))
             try:
                 running[key] = entry
-                if supervisor.interrupted:
-                    supervisor.deliver()
+                if runtime.interrupted:
+                    runtime.deliver()
                 if (observers or is_profiled()) and not self.is_split:
                     return self.observed(step, operands)
                 return step(*operands)
@@ -189,16 +190,16 @@ class Crossing:
         """Keep `error`, and return its number."""
         self._add_note(error)
         number, text = random_number(), _text_of(error)
-        with self.supervisor.lock:
+        with self.runtime.lock:
             # An exception holds its crossing's operands, so keep it only for a caller who waits.
-            self.failures[number] = text, error if self.supervisor.callers else None
-            self.supervisor.holds_errors |= bool(self.supervisor.callers)
+            self.failures[number] = text, error if self.runtime.callers else None
+            self.runtime.holds_errors |= bool(self.runtime.callers)
             if len(self.failures) > _KEPT_FAILURES:
                 del self.failures[next(iter(self.failures))]
         return number
 
 
-class Supervisor(interrupts.Interruptible):
+class ProgramRuntime(interrupts.Interruptible):
     """The crossings of one program, and the blocking calls of it that are under way."""
 
     def __init__(self) -> None:
@@ -222,7 +223,7 @@ class Supervisor(interrupts.Interruptible):
 
     def running_on(self) -> list[int]:
         running = threads.running.copy().values()
-        return [thread for crossing, thread in running if crossing.supervisor is self]
+        return [thread for crossing, thread in running if crossing.runtime is self]
 
     def call(
         self,
@@ -318,8 +319,8 @@ def _wait_for(results: Any) -> None:
         leaf.block_until_ready()
 
 
-# Stands in for the supervisor of an eager call, which has no program. Nothing interrupts it.
-_NOBODY = Supervisor()
+# Stands in for the runtime of an eager call, which has no program. Nothing interrupts it.
+_NOBODY = ProgramRuntime()
 
 
 def must_return_flag() -> bool:
@@ -334,11 +335,11 @@ def failure(number: int, crossings: Iterable[Crossing]) -> HostFailure:
     return HostFailure(f"[{pending.FAILURE_TAG} {number}]\n{text}")
 
 
-def raiser(supervisors: Sequence[Supervisor], logs: bool) -> Step:
+def raiser(runtimes: Sequence[ProgramRuntime], logs: bool) -> Step:
     """The callback that raises a flag's failure. It `logs` it too, where a raise can go unseen."""
 
     def fail(flag: np.ndarray) -> NoReturn:
-        error = failure(int(flag), (c for each in supervisors for c in each.crossings()))
+        error = failure(int(flag), (c for each in runtimes for c in each.crossings()))
         if logs:
             _logger.error("A program failed on the host, so its results are undefined: %s", error)
         raise error

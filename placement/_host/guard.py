@@ -1,4 +1,4 @@
-"""`Guard`: the thread, the confinement and the timeout of each call of a Python body."""
+"""`Guard`: the thread, the isolation and the timeout of each call of a Python body."""
 
 import functools
 import math
@@ -10,8 +10,9 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from placement import _source
-from placement._compat import confinement, context
-from placement._host import Body, Step, clients, queues, threads
+from placement._compat import context, isolation
+from placement._host import clients, queues, threads
+from placement._host.bodies import Body, Step
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -26,7 +27,7 @@ _GRACE_SECONDS, _POLL_SECONDS = 1.0, 0.05
 class Guard:
     """Gives each call JAX on a private client, ordinary floating point, and the whole timeout.
 
-    Confining costs as much as a small body. So without a timeout a whole step is confined once, and
+    Isolating costs as much as a small body. So without a timeout a whole step is isolated once, and
     its loops undo whatever one call has changed before they make the next.
 
     Args:
@@ -35,9 +36,9 @@ class Guard:
 
     def __init__(self, body: Body, settings: context.Settings, thread: Thread = "caller") -> None:
         self._body, self._thread = body, "caller" if body.is_queued else thread
-        self._confinement = confinement.Confinement(clients.device_for_body(body.name), settings)
+        self._confinement = isolation.Isolation(clients.device_for_body(body.name), settings)
 
-    def _confined(self, fun: Function) -> Function:
+    def _isolated(self, fun: Function) -> Function:
         return threads.with_ordinary_floats(self._confinement.around(fun))
 
     def _on_worker(self, fun: Function) -> Function:
@@ -49,13 +50,13 @@ class Guard:
 
     def each(self, fun: Function) -> Function:
         """Guard a function that calls the user's code once."""
-        return fun if self._body.timeout is None else self._on_worker(self._confined(fun))
+        return fun if self._body.timeout is None else self._on_worker(self._isolated(fun))
 
     def whole(self, step: Function) -> Function:
         """Guard a step, which makes all its calls through `each`."""
         if self._body.timeout is not None:
             return threads.with_ordinary_floats(step)
-        here = self._confined(step)
+        here = self._isolated(step)
         if self._thread == "caller":
             return here
         elsewhere = self._on_worker(here)
@@ -68,15 +69,15 @@ class Guard:
         if lanes <= 1:
             run(_restoring(enumerate(items)))
         else:
-            in_parallel(self._confined(lambda some: run(_restoring(some))), items, lanes)
+            in_parallel(self._isolated(lambda some: run(_restoring(some))), items, lanes)
 
 
 def _restoring(items: Iterable[T]) -> Iterator[T]:
-    read, restore = confinement.saved_state()
-    confined, smallest = read(), threads.SMALLEST_NORMAL
+    read, restore = isolation.saved_state()
+    isolated, smallest = read(), threads.SMALLEST_NORMAL
     for item in items:
         yield item
-        if read() != confined or not smallest * 0.5:
+        if read() != isolated or not smallest * 0.5:
             restore()
             threads.stop_flushing()
 

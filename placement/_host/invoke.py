@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from placement._host import Call, Step, pullbacks, queues
+from placement._host import pullbacks, queues
 from placement._host.batches import Batch, Collector, Index, stored_types
+from placement._host.bodies import Call, Step
 from placement._host.crossing import Crossing
 from placement._host.guard import Guard
 from placement._host.jacobians import Dense
@@ -109,7 +110,7 @@ class _Run:
     def forward(self, crossing: Crossing) -> Step:
         """The body's `vjp`, whose pullbacks are stored."""
         vjp, store = self.guard.each(self.adapter.vjp), pullbacks.store_of(self.call.body)
-        inexact, note = self.call.inexact_outputs, crossing.supervisor.note_saved
+        inexact, note = self.call.inexact_outputs, crossing.runtime.note_saved
 
         def step(*operands: np.ndarray) -> tuple[np.ndarray, ...]:
             serial, entry = pullbacks.new_serial(), {}

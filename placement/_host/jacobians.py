@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from placement._host import Call, Step
+from placement._host.bodies import Call, Step
 from placement._host.guard import Guard
 from placement._host.signatures import Adapter, Arrays
 

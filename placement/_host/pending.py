@@ -20,7 +20,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from placement._compat import confinement, effects
+from placement._compat import effects, isolation
 from placement._compat.effects import Token, Tokens
 from placement._compat.tracing import Device
 from placement._host import clients, interrupts, threads
@@ -137,8 +137,8 @@ def wait() -> None:
         for token in list(tokens.by_device.values()):
             _failure_of(token)
     for device in [device for backend in _backends.copy() for device in backend.local_devices()]:
-        confined = confinement.Confinement(device, clients.settings(), moving=False)
-        confined.around(_wait_for_device)(device)
+        isolated = isolation.Isolation(device, clients.settings(), moving=False)
+        isolated.around(_wait_for_device)(device)
 
 
 def _at_exit() -> None:

@@ -26,7 +26,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from placement._compat import context
-from placement._host import Body
+from placement._host.bodies import Body
 
 CAPACITY = 128
 # The pullbacks of one call, by `key_of` their handles.

@@ -19,8 +19,9 @@ import numpy as np
 
 from placement import _source
 from placement._errors import HostTimeout
-from placement._host import Body, Step, clients, threads
-from placement._plan.columns import count
+from placement._host import clients, threads
+from placement._host.bodies import Body, Step
+from placement._wording import count
 
 # What a queue holds, with the call that is running. An empty one takes a call of any size.
 MOST_CALLS, MOST_BYTES = 1024, 256 << 20

@@ -12,7 +12,8 @@ import numpy as np
 from placement import _pytrees, _source
 from placement._compat import tracing
 from placement._errors import ResultError
-from placement._host import Call, Step, Type, results
+from placement._host import results
+from placement._host.bodies import Call, Step, Type
 
 Arrays = Sequence[np.ndarray]
 Pullback = Callable[..., Any]

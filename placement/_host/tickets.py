@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from jax.core import ShapedArray
 
-from placement._host import Step, interrupts, threads
+from placement._host import interrupts, threads
+from placement._host.bodies import Step
 from placement._host.crossing import random_number
 
 TICKET = ShapedArray((), np.int32)

@@ -21,10 +21,10 @@ from placement._compat import equations, lowering
 from placement._compat.tracing import Atom
 from placement._host.tickets import TICKET, Tickets
 from placement._lower import repairs
-from placement._lower.callback import Halves, callback_p
+from placement._lower.callback import CallbackPair, callback_p
 from placement._lower.compute_on import compute_on_p
 from placement._passes.ir import HostSegment, await_p, segment_p
-from placement._primitives import python_call
+from placement._primitives.definitions import python_call
 
 
 def lowerable(
@@ -71,7 +71,7 @@ class _Rewriter:
         self.ends = {e.params["segment"]: i for i, e in enumerate(eqns) if e.primitive is await_p}
         self.out: list[JaxprEqn] = []
         self._eqns, self._names, self._tickets = eqns, _jaxprs.Names(), Tickets()
-        self._in_flight: dict[HostSegment, tuple[int, Var, Halves]] = {}
+        self._in_flight: dict[HostSegment, tuple[int, Var, CallbackPair]] = {}
         self._last_read: dict[Var, int] = {}
         for place, atoms in enumerate(
             [*(eqn.invars for eqn in eqns), outvars] if self.ends else ()
@@ -96,20 +96,22 @@ class _Rewriter:
         work = self._eqns[place + 1 : self.ends[segment]]
         early = {var for other in work if other.primitive is await_p for var in other.invars}
         inputs = [var for var in _jaxprs.free_variables(work) if _can_tie(var) and var not in early]
-        ticket, halves = Var(TICKET), Halves(self._tickets)
+        ticket, pair = Var(TICKET), CallbackPair(self._tickets)
         if segment.route == "compute_on":
             self._through([*filter(_can_tie, eqn.invars), *inputs], eqn)
             self.add(_whole(eqn, is_awaited_later=True))
         else:
-            params = {"segment": segment, "shards": None, "half": halves.start}
+            params = {"segment": segment, "shards": None, "half": pair.start}
             operands = [*eqn.invars, *self._must_end_before(segment)]
             self.add(eqn.replace(operands, [ticket], callback_p, params))
-            if segment.target.real != "cpu":
+            if segment.target.real.is_accelerator:
                 self._through([ticket, *inputs], eqn)
-            for var in _roots(work, set(inputs)) if segment.target.real == "cpu" else ():
-                self.add(equations.make(_after_p, [ticket, var], [tied := Var(var.aval)], eqn))
-                self._names[var] = tied
-        self._in_flight[segment] = place, ticket, halves
+            else:
+                for var in _roots(work, set(inputs)):
+                    tied = Var(var.aval)
+                    self.add(equations.make(_after_p, [ticket, var], [tied], eqn))
+                    self._names[var] = tied
+        self._in_flight[segment] = place, ticket, pair
 
     def _must_end_before(self, segment: HostSegment) -> list[Var]:
         """The tickets of the runs that would make more calls of a body than it has workers."""
@@ -126,7 +128,7 @@ class _Rewriter:
 
     def wait(self, place: int, eqn: JaxprEqn) -> None:
         segment: HostSegment = eqn.params["segment"]
-        first, ticket, halves = self._in_flight.pop(segment)
+        first, ticket, pair = self._in_flight.pop(segment)
         work = self._eqns[first + 1 : place]
         early = {v for other in self._in_flight for v in self._eqns[self.ends[other]].invars}
         made = (var for other in work for var in other.outvars if var not in early)
@@ -136,12 +138,12 @@ class _Rewriter:
             self.add(equations.make(arrived_p, eqn.invars, eqn.outvars, eqn))
             return
         operands = [ticket]
-        if segment.target.real != "cpu":
+        if segment.target.real.is_accelerator:
             self._through([ticket, *outputs], eqn)
         elif outputs:
             operands.append(sample := Var(ShapedArray((), np.bool_)))
             self.add(equations.make(_sample_p, outputs, [sample], eqn))
-        params = {"segment": segment, "shards": None, "half": halves.wait}
+        params = {"segment": segment, "shards": None, "half": pair.wait}
         self.add(eqn.replace(list(operands), primitive=callback_p, params=params))
 
 
@@ -179,7 +181,7 @@ def _lower_sample(ctx: lowering.Context, *args: ir.Value) -> lowering.Values:
 
 
 barrier_p = _jaxprs.primitive(
-    "barrier", lambda _, *args: repairs.fenced(args), lambda *avals: avals
+    "barrier", lambda _, *args: repairs.behind_barrier(args), lambda *avals: avals
 )
 _after_p = _jaxprs.primitive("after", _lower_after, lambda _, aval: [aval])
 _sample_p = _jaxprs.primitive("sample", _lower_sample, lambda *_: [ShapedArray((), np.bool_)])

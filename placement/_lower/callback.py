@@ -15,18 +15,20 @@ from placement import _jaxprs, _source
 from placement._compat import effects, lowering, releases, tracing
 from placement._compat.tracing import Atom
 from placement._errors import PlacementError
-from placement._host import Step, clients, pending
+from placement._host import clients, pending
+from placement._host.bodies import Step
 from placement._host.crossing import Crossing
 from placement._host.tickets import TICKET, Tickets
 from placement._lower import executable
 from placement._lower.devices import Arrays, Devices, Shards
-from placement._passes import wire
+from placement._passes import packing
 from placement._passes.ir import HostSegment
-from placement._passes.wire import Wire
-from placement._targets import Target
+from placement._passes.packing import Packing
+from placement._targets import platforms
+from placement._targets.target import Target
 
 
-class Halves:
+class CallbackPair:
     """What the two callbacks of a background segment share.
 
     Attributes:
@@ -43,7 +45,7 @@ class Halves:
         self.start, self.wait = (self, "start"), (self, "wait")
 
 
-Half = tuple[Halves, str] | None
+Half = tuple[CallbackPair, str] | None
 Results = Sequence[ShapedArray]
 
 # Parameters `segment`, `half` and `shards`. Unless `shards` is `None`, the first operand and
@@ -58,23 +60,22 @@ def _abstract_eval(*_: object, segment: HostSegment, half: Half, shards: None) -
     return [TICKET] if starts else [var.aval for var in segment.outvars], segment.body.effects
 
 
-# The XLA flags that say how long a device waits in a collective before it aborts the process.
-_COLLECTIVE_LIMITS = {
-    "cpu": "xla_cpu_collective_call_terminate_timeout_seconds",
-    **dict.fromkeys(("cuda", "rocm"), "xla_gpu_first_collective_call_terminate_timeout_seconds"),
-}
-
-
-def _stuck_on_a_tpu(segment: HostSegment) -> ShapedArray | None:
-    for aval in (tracing.physical(var.aval) for var in (*segment.invars, *segment.outvars)):
+def _unconvertible(segment: HostSegment, tile: int) -> ShapedArray | None:
+    """The first 2-bit array that crosses and is not made of tiles of that size."""
+    if not tile:
+        return None
+    for var in (*segment.invars, *segment.outvars):
+        aval = tracing.physical(var.aval)
         is_two_bits = aval.dtype.name in ("int2", "uint2") and aval.size
-        if is_two_bits and (aval.ndim < 2 or any(size % 128 for size in aval.shape[-2:])):
+        if is_two_bits and (aval.ndim < 2 or any(size % tile for size in aval.shape[-2:])):
             return aval
     return None
 
 
 def _refuse_if_impossible(ctx: lowering.Context, segment: HostSegment) -> None:
     here, ordered = Devices.of(ctx), effects.ORDERED in segment.body.effects
+    tile = platforms.named(lowering.platform_of(ctx)).two_bit_tile
+    stuck = _unconvertible(segment, tile)
     if lowering.is_export(ctx):
         problem = (
             "cannot be exported: a callback lives in this process. Export the parts before and "
@@ -91,10 +92,10 @@ def _refuse_if_impossible(ctx: lowering.Context, segment: HostSegment) -> None:
             "this JAX cannot compile. Make all axes manual, pass `exact=False`, or use JAX "
             "0.11.2 or later."
         )
-    elif lowering.platform_of(ctx) == "tpu" and (aval := _stuck_on_a_tpu(segment)):
+    elif stuck is not None:
         problem = (
-            f"needs {aval.str_short()} to cross, but a TPU can convert a 2-bit array only if its "
-            "last two sizes are multiples of 128. Use `int4` or `int8`, or pad the array."
+            f"needs {stuck.str_short()} to cross, but a TPU can convert a 2-bit array only if its "
+            f"last two sizes are multiples of {tile}. Use `int4` or `int8`, or pad the array."
         )
     else:
         return
@@ -104,8 +105,8 @@ def _refuse_if_impossible(ctx: lowering.Context, segment: HostSegment) -> None:
 
 def _decoding(step: Step, operands: Sequence[ShapedArray], sent: Sequence[ShapedArray]) -> Step:
     def run(*buffers: np.ndarray) -> tuple[np.ndarray, ...]:
-        outs = step(*[wire.decode(np, x, aval) for x, aval in zip(buffers, operands)])
-        return tuple([wire.encode(np, x, aval) for x, aval in zip(outs, sent)])
+        outs = step(*[packing.decode(np, x, aval) for x, aval in zip(buffers, operands)])
+        return tuple([packing.encode(np, x, aval) for x, aval in zip(outs, sent)])
 
     return run
 
@@ -115,8 +116,12 @@ def _crossing(ctx: lowering.Context, segment: HostSegment, limit: str, is_split:
         segment.name,
         segment.line,
         (_jaxprs.total_bytes(segment.invars), _jaxprs.total_bytes(segment.outvars)),
-        segment.units[0].scope.supervisor,
-        thread="caller" if is_split else "other" if segment.target.like_tpu else "any",
+        segment.units[0].scope.runtime,
+        thread="caller"
+        if is_split
+        else "other"
+        if segment.target.either.bars_callback_threads
+        else "any",
         collective_limit=limit,
     )
     crossing.is_split = is_split
@@ -129,21 +134,25 @@ class _Side:
     """The operands or the results of a segment, and the buffers that they cross in."""
 
     def __init__(self, atoms: Sequence[Atom], target: Target) -> None:
-        self.wire = Wire.of(atoms, target)
-        self.avals = self.wire.avals
-        self.encoded = [wire.encoded(aval, target) for aval in self.avals]
+        self.packing = Packing.of(atoms, target)
+        self.avals = self.packing.avals
+        self.encoded = [packing.encoded(aval, target) for aval in self.avals]
 
     def send(self, values: Sequence[jax.Array]) -> list[jax.Array]:
-        return [wire.encode(jnp, x, a) for x, a in zip(self.wire.pack(jnp, values), self.encoded)]
+        return [
+            packing.encode(jnp, x, a) for x, a in zip(self.packing.pack(jnp, values), self.encoded)
+        ]
 
     def receive(self, buffers: Sequence[jax.Array]) -> list[jax.Array]:
-        return self.wire.unpack(jnp, [wire.decode(jnp, x, a) for x, a in zip(buffers, self.avals)])
+        return self.packing.unpack(
+            jnp, [packing.decode(jnp, x, a) for x, a in zip(buffers, self.avals)]
+        )
 
 
 def _work(segment: HostSegment, inward: _Side, outward: _Side, crossing: Crossing) -> Step:
     """The segment's work, from the buffers that arrive to those that leave."""
-    body, on_cpu = segment.body, segment.target.is_cpu
-    step = executable.step_for(body, inward.wire, outward.wire, crossing, on_cpu)
+    body, on_cpu = segment.body, not segment.target.either.is_accelerator
+    step = executable.step_for(body, inward.packing, outward.packing, crossing, on_cpu)
     if (inward.encoded, outward.encoded) != (inward.avals, outward.avals):
         step = _decoding(step, inward.avals, outward.encoded)
     if not crossing.is_split:
@@ -164,7 +173,7 @@ def _lower(
     # The other devices wait for this call in a collective. If they all get here together, the call
     # returns to them every few seconds. Otherwise all that can be done is to warn.
     several = lowering.device_count(ctx) > 1
-    limit = _COLLECTIVE_LIMITS.get(lowering.platform_of(ctx), "") if several else ""
+    limit = platforms.named(lowering.platform_of(ctx)).collective_timeout_flag if several else ""
     polled = bool(limit) and shards is not None and shards.together == shards.manual
 
     def call(fun: Step, flags: Arrays, buffers: Arrays, results: Results, polled: bool) -> Any:
@@ -183,18 +192,18 @@ def _lower(
         flags, outs = call(fun, flags, inward.send(values), outward.encoded, polled)
         return [*flags, *outward.receive(outs)]
 
-    def start(halves: Halves, flags: Arrays, values: Arrays) -> Arrays:
-        step, count = halves.tickets.starting(work, len(inward.avals)), len(segment.invars)
+    def start(pair: CallbackPair, flags: Arrays, values: Arrays) -> Arrays:
+        step, count = pair.tickets.starting(work, len(inward.avals)), len(segment.invars)
         buffers = [*inward.send(values[:count]), *values[count:]]
         flags, outs = call(served(crossing, step, [TICKET], False), flags, buffers, [TICKET], False)
         return [*flags, *outs]
 
-    def wait(halves: Halves, flags: Arrays, values: Arrays) -> Arrays:
+    def wait(pair: CallbackPair, flags: Arrays, values: Arrays) -> Arrays:
         # It runs even after a failure, to end the run. So it gets that flag as a plain operand.
         clear = jnp.zeros((), jnp.int32)
         earlier, results = flags[0] if flags else clear, outward.encoded
-        fun = served(crossing, halves.tickets.awaiting(results), results, polled)
-        fun = halves.tickets.tidying(fun) if flags else fun
+        fun = served(crossing, pair.tickets.awaiting(results), results, polled)
+        fun = pair.tickets.tidying(fun) if flags else fun
         flags, outs = call(fun, [clear], [earlier, *values], results, polled)
         return [*(jnp.where(earlier, earlier, flag) for flag in flags), *outward.receive(outs)]
 

@@ -1,16 +1,22 @@
 """Lowering one segment to `compute_on`, in the form that the TPU and CUDA compilers accept."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 from jax.core import AbstractValue
 from jax.extend.mlir import ir
 
-from placement import _jaxprs, _source, _targets
+from placement import _jaxprs, _source
 from placement._compat import context, lowering, plugins, releases, wrappers
 from placement._compat.lowering import Context, Values
 from placement._compat.tracing import Jaxpr, array_type, stored_type
 from placement._errors import PlacementError
 from placement._lower import repairs, shardings
 from placement._passes.ir import HostSegment
+from placement._targets import capabilities, platforms
+from placement._targets.platforms import Platform
+from placement._targets.precision import default_precision_on_host
 
 
 def _row_major(ctx: Context, value: ir.Value, aval: AbstractValue) -> ir.Value:
@@ -40,16 +46,15 @@ def _through_a_vector(ctx: Context, value: ir.Value, aval: AbstractValue) -> ir.
     )[0]
 
 
-def _overlap_on_cuda(module: ir.Module) -> None:
-    """Only this scheduler runs device work beside a host region."""
-    wrappers.compile_with("xla_gpu_enable_latency_hiding_scheduler", module)
-
-
-def _provide_lapack(ctx: Context, segment: HostSegment) -> None:
-    if (call := _targets.lapack_call(segment.body.eqns)) is None:
+def _provide_lapack(ctx: Context, platform: Platform, segment: HostSegment) -> None:
+    call = capabilities.lapack_call(platform, segment.body.eqns)
+    if call is None:
         return
-    problem = "an export cannot take them along" if lowering.is_export(ctx) else ""
-    if problem := problem or plugins.register_lapack():
+    if lowering.is_export(ctx):
+        problem = "an export cannot take them along"
+    else:
+        problem = plugins.register_lapack()
+    if problem:
         raise PlacementError(
             f'{_source.describe(segment.name, segment.line)} is marked `via="compute_on"`, but '
             f"{call.primitive.name} is not supported under compute_on here: it needs LAPACK's "
@@ -57,36 +62,48 @@ def _provide_lapack(ctx: Context, segment: HostSegment) -> None:
         )
 
 
+def _plain_operands(ctx: Context, body: Jaxpr, args: Values) -> Values:
+    if shardings.may_disagree(ctx):
+        args = shardings.agreeing(ctx, body, args)
+    # The compiler fails its own verifier if an operand has another layout, as the result of a
+    # convolution can.
+    return [_row_major(ctx, x, aval) for x, aval in zip(args, ctx.avals_in)]
+
+
+@functools.cache
+def _compiling_with(option: str) -> Callable[[ir.Module], None]:
+    """One edit for each option, so that a module gets it once."""
+    return functools.partial(wrappers.compile_with, option)
+
+
 def _lower(
     ctx: Context, *args: ir.Value, segment: HostSegment, body: Jaxpr, background: bool
 ) -> Values:
     context.COMPUTE_ON.require()
-    platform, results = lowering.platform_of(ctx), list(map(array_type, segment.outvars))
-    if platform == "cuda":
-        _provide_lapack(ctx, segment)
-        if shardings.may_disagree(ctx):
-            args = tuple(shardings.agreeing(ctx, body, args))
-        # The compiler fails its own verifier if an operand has another layout, as the result of a
-        # convolution can.
-        args = tuple(_row_major(ctx, x, aval) for x, aval in zip(args, ctx.avals_in))
-        wrappers.finish_with(repairs.keep_branches_with_host_code)
-        if background:
-            wrappers.finish_with(_overlap_on_cuda)
-    if platform != "cpu":
-        wrappers.finish_with(repairs.unshare_host_code)
-    if platform == "cuda":
-        # After that, so that they change no function which the device calls too.
-        wrappers.finish_with(repairs.fence_each_host_result)
-        wrappers.finish_with(repairs.make_host_extrema_exact)
+    platform = platforms.named(lowering.platform_of(ctx))
+    _provide_lapack(ctx, platform, segment)
+    operands: Values = args
+    if platform.needs_plain_operands:
+        operands = _plain_operands(ctx, body, args)
+    if background and platform.overlap_option:
+        wrappers.finish_with(_compiling_with(platform.overlap_option))
+    repairs.ask_for_host_code(platform)
     # Some lowering rules trace matrix products of their own.
-    setting = _targets.default_precision_on_host(jax.config.jax_default_matmul_precision)
+    setting = default_precision_on_host(jax.config.jax_default_matmul_precision)
     with jax.default_matmul_precision(setting), jax.enable_x64(_jaxprs.needs_x64(body.eqns)):
-        outs = lowering.call_on_host(ctx, body, args)
-    # Two cases must go without saying which memory each result is in. On a CPU that gives a result
-    # in host memory a layout that `device_put` refuses. And when an export with symbolic shapes is
-    # called, the shape of a result cannot be refined through the annotation.
-    symbolic = not all(isinstance(size, int) for aval in results for size in aval.shape)
-    if platform == "cpu" or (symbolic and not any(map(_jaxprs.in_host_memory, results))):
+        outs = lowering.call_on_host(ctx, body, operands)
+    return _in_their_memories(outs, segment, platform)
+
+
+def _in_their_memories(outs: Values, segment: HostSegment, platform: Platform) -> Values:
+    """The results of a region, each annotated with its memory, where that can be done."""
+    if not platform.is_accelerator:
+        # A result in host memory would get a layout that `device_put` refuses.
+        return outs
+    results = list(map(array_type, segment.outvars))
+    is_symbolic = not all(isinstance(size, int) for aval in results for size in aval.shape)
+    if is_symbolic and not any(map(_jaxprs.in_host_memory, results)):
+        # When the export is called, a shape cannot be refined through the annotation.
         return outs
     kinds = ["pinned_host" if _jaxprs.in_host_memory(aval) else "device" for aval in results]
     return list(map(lowering.in_memory, outs, kinds))

@@ -14,9 +14,11 @@ from jax.extend.mlir import ir
 
 from placement import _jaxprs
 from placement._compat import context, effects, equations, lowering, tracing
-from placement._host import Step, interrupts
+from placement._host import interrupts
+from placement._host.bodies import Step
 from placement._lower import repairs
-from placement._passes import wire
+from placement._passes.sharing import from_owners
+from placement._targets import platforms
 
 Arrays = Sequence[jax.Array]
 Axes = tuple[str, ...]
@@ -36,12 +38,12 @@ def _lower_call(ctx: lowering.Context, *args: ir.Value, host: _HostCall) -> lowe
     direct = fun = host.fun
     if host.ordered:
         direct = interrupts.shielded(lambda token, *operands: (token, *fun(*operands)))
-    if lowering.platform_of(ctx) in ("cpu", "tpu"):
+    if not platforms.named(lowering.platform_of(ctx)).fuses_callbacks:
         return lowering.emit_callback(ctx, host.fun, direct, args, host.ordered)
     # A GPU's compiler fuses a custom call with a slice that it reads, or an update that it writes,
     # and then aborts on the call's token. It warns of one barrier over all the results.
-    outs = lowering.emit_callback(ctx, host.fun, direct, repairs.fenced(args), host.ordered)
-    return [repairs.fenced([out])[0] for out in outs]
+    outs = lowering.emit_callback(ctx, host.fun, direct, repairs.behind_barrier(args), host.ordered)
+    return [repairs.behind_barrier([out])[0] for out in outs]
 
 
 _call_p = _jaxprs.primitive("call", _lower_call)
@@ -131,7 +133,7 @@ class Devices:
         """
 
         def on_each(axes: Axes, *args: jax.Array) -> Arrays:
-            return [wire.shared(out, axes) for out in _on_first(axes, fun, args, results, ordered)]
+            return _from_first(_on_first(axes, fun, args, results, ordered), axes)
 
         return self.on_each(on_each, *args)
 
@@ -154,7 +156,7 @@ class Devices:
             else:
                 flag, *outs = _on_first(axes, fun, [flag, *args], [FLAG, *results], ordered)
                 flag = jax.lax.pmax(flag, sharing) if sharing else flag
-            return flag, [wire.shared(out, axes) for out in outs]
+            return flag, _from_first(outs, axes)
 
         return self.on_each(on_each, flag, *args)
 
@@ -169,6 +171,14 @@ def mesh_over(size: int) -> jax.sharding.AbstractMesh:
 
 def _zeros(avals: Sequence[ShapedArray]) -> list[jax.Array]:
     return [jnp.zeros(aval.shape, aval.dtype) for aval in avals]
+
+
+def _from_first(values: Arrays, axes: Axes) -> Arrays:
+    """`values` as the first device along `axes` has them."""
+    if not axes:
+        return values
+    is_first = jax.lax.axis_index(axes) == 0
+    return [from_owners(x, is_first, axes) for x in values]
 
 
 def _on_first(

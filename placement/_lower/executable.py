@@ -18,12 +18,13 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from placement import _jaxprs
-from placement._compat import confinement, context, tracing
+from placement._compat import context, isolation, tracing
 from placement._compat.tracing import Atom, Jaxpr, array_type
-from placement._host import Step, clients, guard, invoke
+from placement._host import clients, guard, invoke
+from placement._host.bodies import Step
 from placement._host.crossing import Crossing
-from placement._passes.wire import Wire
-from placement._primitives import python_p
+from placement._passes.packing import Packing
+from placement._primitives.definitions import python_p
 
 T = TypeVar("T")
 Constants = dict[Var, np.ndarray]
@@ -33,7 +34,9 @@ _LARGE_BUFFER = 1 << 20
 _compiled = weakref.WeakValueDictionary[Hashable, jax.stages.Compiled]()
 
 
-def step_for(body: Jaxpr, inward: Wire, outward: Wire, crossing: Crossing, on_cpu: bool) -> Step:
+def step_for(
+    body: Jaxpr, inward: Packing, outward: Packing, crossing: Crossing, on_cpu: bool
+) -> Step:
     consts = {var: tracing.stored(value) for var, value in tracing.constants(body).items()}
     crossing.has_traced_work = any(eqn.primitive is not python_p for eqn in body.eqns)
     if not any(eqn.primitive is python_p for eqn in body.eqns):
@@ -41,11 +44,11 @@ def step_for(body: Jaxpr, inward: Wire, outward: Wire, crossing: Crossing, on_cp
         return _traced(body.eqns, body.invars, body.outvars, consts, inward, outward, reused)
     step = _with_python(body, consts, crossing)
     if not (inward.is_plain and outward.is_plain):
-        step = _through_wires(step, inward, outward)
+        step = _through_packings(step, inward, outward)
     return _taking_ownership(step, in_place=on_cpu)
 
 
-def _reusable(inward: Wire, outward: Wire) -> list[int]:
+def _reusable(inward: Packing, outward: Packing) -> list[int]:
     """Large operands with a result of their type. Fresh pages cost more than cheap work on them."""
     results, reused = outward.avals, []
     for index, aval in enumerate(inward.avals):
@@ -55,7 +58,7 @@ def _reusable(inward: Wire, outward: Wire) -> list[int]:
     return reused
 
 
-def _through_wires(step: Step, inward: Wire, outward: Wire) -> Step:
+def _through_packings(step: Step, inward: Packing, outward: Packing) -> Step:
     return lambda *buffers: tuple(outward.pack(np, step(*inward.unpack(np, buffers))))
 
 
@@ -64,8 +67,8 @@ def _traced(
     invars: Sequence[Var],
     outvars: Sequence[Atom],
     consts: Constants,
-    inward: Wire,
-    outward: Wire,
+    inward: Packing,
+    outward: Packing,
     reused: Sequence[int] = (),
 ) -> Step:
     """Compile `eqns` now. The memory of the operands in `reused` may then hold a result."""
@@ -100,7 +103,7 @@ def _traced(
             # JAX 0.10 gives a type narrower than a byte a layout that executables refuse, unless
             # the call itself copies it.
             placed = [x if _is_sub_byte(x.dtype) else jax.device_put(x, sharding) for x in arrays]
-        return confinement.on_numpy(compiled, placed, wide)
+        return isolation.on_numpy(compiled, placed, wide)
 
     # A fresh thread is free of the mesh, the named axes and the trace that this one lowers under.
     return _on_fresh_thread(prepare)
@@ -178,7 +181,7 @@ def _with_python(body: Jaxpr, consts: Constants, crossing: Crossing) -> Step:
             continue
         ins = [var for var in _jaxprs.free_variables(run) if var not in consts]
         outs = [var for eqn in run for var in eqn.outvars if var in shared]
-        step = _traced(run, ins, outs, consts, Wire.plain(ins), Wire.plain(outs))
+        step = _traced(run, ins, outs, consts, Packing.plain(ins), Packing.plain(outs))
         program.append(stage(step, ins, outs, False))
     results = [slot(atom) for atom in body.outvars]
     return _in_sequence(program, len(body.invars), fixed, results)

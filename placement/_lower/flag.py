@@ -16,10 +16,8 @@ Elsewhere a callback raises. If a body and an exact effect are in different segm
 carried all the same, and stays 0: XLA would otherwise run the two in either order.
 """
 
-import dataclasses
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 import jax
@@ -35,14 +33,17 @@ from placement import _jaxprs
 from placement._compat import context, effects, equations, lowering, tracing
 from placement._compat.equations import COND, JIT, REMAT, SCAN, SHARD_MAP, WHILE
 from placement._compat.lowering import Context, Values
+from placement._compat.search import Search
 from placement._compat.tracing import Atom, Jaxpr
-from placement._host import Step, crossing
+from placement._host import crossing
+from placement._host.bodies import Step
 from placement._lower import background, devices, repairs
 from placement._lower.callback import callback_p
 from placement._lower.compute_on import compute_on_p
 from placement._lower.devices import FLAG, Arrays, Shards
 from placement._passes.ir import HostSegment
-from placement._primitives import contents, inline_p, inlined
+from placement._primitives.contents import contents
+from placement._primitives.definitions import inline_p, inlined
 
 T = TypeVar("T")
 
@@ -68,12 +69,12 @@ def carried(jaxpr: Jaxpr, device_count: int, platform: str) -> Jaxpr:
     callbacks = [eqn.params for eqn in found if eqn.primitive is callback_p]
     segments = [params["segment"] for params in callbacks]
     targets = {segment.target for segment in segments}
-    is_gpu = any(target.like_gpu for target in targets)
-    has_regions = is_gpu and any(map(_is_region, found))
-    has_copies = is_gpu and any(map(_jaxprs.is_transfer, found))
+    raises_unsafely = any(target.either.raises_unsafely for target in targets)
+    has_regions = raises_unsafely and any(map(_is_region, found))
+    has_copies = raises_unsafely and any(map(_jaxprs.is_transfer, found))
     has_background = any(params["half"] for params in callbacks)
     is_unsafe = device_count > 1 or has_regions or has_copies or has_background
-    may_raise = not is_unsafe and not any(target.like_tpu for target in targets)
+    may_raise = not is_unsafe and not any(target.either.ignores_exceptions for target in targets)
     needs_order = has_loose_body(segments) and any(map(_has_token, segments))
     if not targets or (may_raise and not needs_order):
         return jaxpr
@@ -82,9 +83,9 @@ def carried(jaxpr: Jaxpr, device_count: int, platform: str) -> Jaxpr:
     flag = _Carrier(platform, has_regions).through(jaxpr.eqns, CLEAR, shards, eqns)
     if may_raise or any(eqn.primitive is read_p for eqn in jaxpr.eqns):
         return tracing.with_eqns(jaxpr, eqns)
-    may_be_ignored = any(target.real == "tpu" for target in targets)
-    supervisors = list({segment.units[0].scope.supervisor for segment in segments})
-    raiser = crossing.raiser(supervisors, logs=may_be_ignored)
+    may_be_ignored = any(target.real.ignores_exceptions for target in targets)
+    runtimes = list({segment.units[0].scope.runtime for segment in segments})
+    raiser = crossing.raiser(runtimes, logs=may_be_ignored)
     outvars = list(jaxpr.outvars)
     if has_copies:
         flag, outvars = _after_results(jaxpr, flag, eqns)
@@ -111,7 +112,7 @@ def _after_results(jaxpr: Jaxpr, flag: Atom, out: list[JaxprEqn]) -> tuple[Atom,
 
 def has_loose_body(segments: Sequence[HostSegment]) -> bool:
     """Whether one of them can fail, and has no token to keep its place among exact effects."""
-    return any(not _has_token(s) and any(unit.may_fail for unit in s.units) for s in segments)
+    return any(contents(s.body).may_fail and not _has_token(s) for s in segments)
 
 
 def _has_token(segment: HostSegment) -> bool:
@@ -136,42 +137,34 @@ def _is_region(eqn: JaxprEqn) -> bool:
     return eqn.primitive is background.arrived_p or eqn.primitive.name == equations.COMPUTE_ON
 
 
-@dataclass
 class _Carrier:
     """Rewrites equations to take the flag. With `awaits_regions`, it waits for host regions."""
 
-    platform: str
-    awaits_regions: bool
-    _contents: dict[Jaxpr, _Holds] = dataclasses.field(default_factory=dict)
+    def __init__(self, platform: str, awaits_regions: bool) -> None:
+        self._platform = platform
+        self._awaits_regions = awaits_regions
+        self._search = Search(_Holds.NOTHING, self._kind_of)
 
-    def holds(self, eqn: JaxprEqn) -> _Holds:
+    def _kind_of(self, eqn: JaxprEqn) -> _Holds:
         if eqn.primitive is callback_p:
             return _Holds.CALLBACK
         if eqn.primitive is read_p:
             return _Holds.READ
-        found = _Holds.WHILE if eqn.primitive.name == WHILE else _Holds.NOTHING
-        if _is_region(eqn) and self.awaits_regions:
+        found = _Holds.NOTHING
+        if eqn.primitive.name == WHILE:
+            found |= _Holds.WHILE
+        if _is_region(eqn) and self._awaits_regions:
             found |= _Holds.REGION
         if _is_foreign_call(eqn):
             found |= _Holds.EFFECT
-        for inner in equations.subjaxprs(eqn):
-            found |= self.held_in(inner)
         return found
-
-    def held_in(self, jaxpr: Jaxpr) -> _Holds:
-        if jaxpr not in self._contents:
-            found = _Holds.NOTHING
-            for eqn in jaxpr.eqns:
-                found |= self.holds(eqn)
-            self._contents[jaxpr] = found
-        return self._contents[jaxpr]
 
     def through(
         self, eqns: Sequence[JaxprEqn], flag: Atom, shards: Shards, out: list[JaxprEqn]
     ) -> Atom:
         """Append `eqns` to `out`. Returns the flag after them."""
         for eqn in eqns:
-            holds = self.holds(eqn)
+            holds = self._search.in_equation(eqn)
             if (flag is CLEAR or shards.may_raise) and not holds & _Holds.REGION:
                 holds &= ~(_Holds.WHILE | _Holds.EFFECT)  # Nothing can have failed yet.
             if holds:
@@ -191,7 +184,7 @@ class _Carrier:
         if holds != _Holds.REGION:
             if eqn.primitive.name in _CARRIERS and not equations.depends_on_platform(eqn):
                 return self._entering(eqn, holds, flag, shards, out)
-            call = equations.callee(eqn, self.platform)
+            call = equations.callee(eqn, self._platform)
             if holds & _Holds.CALLBACK and not call and equations.is_decorated_call(eqn):
                 call = (
                     equations.subjaxprs(eqn)[0],
@@ -228,7 +221,7 @@ class _Carrier:
         if name == WHILE:
             test = equations.Loop(eqn).test
             is_batched = tracing.array_type(test.outvars[0]).shape
-            if is_batched or self.held_in(test) & (_Holds.CALLBACK | _Holds.EFFECT):
+            if is_batched or self._search.in_jaxpr(test) & (_Holds.CALLBACK | _Holds.EFFECT):
                 return self._entering(_testing_in_body(eqn), holds, flag, shards, out)
         inside = shards.inside(eqn)
         params, at, index = equations.with_one_more_value(eqn)

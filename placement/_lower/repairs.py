@@ -12,6 +12,7 @@ from jax.interpreters import mlir
 
 from placement import _jaxprs
 from placement._compat import lowering, wrappers
+from placement._targets import platforms
 
 _ALIAS = "tf.aliasing_output"
 _ANNOTATIONS = "mhlo.frontend_attributes"
@@ -19,16 +20,27 @@ _TRANSPARENT = ("sdy.sharding_constraint", "stablehlo.optimization_barrier")
 
 
 def ask_for_those_needed(ctx: lowering.Context) -> None:
-    """Have the module repaired once it is finished. A host region adds `unshare_host_code`."""
-    platform = lowering.platform_of(ctx)
+    """Have a module with a mark in it repaired once it is finished."""
+    platform = platforms.named(lowering.platform_of(ctx))
     wrappers.finish_with(_repeat_lone_tokens)
     if lowering.uses_host_memory(ctx):
         wrappers.finish_with(_donate_within_memories)
-        if platform != "cpu":
-            wrappers.finish_with(_fence_fetches_in_branches)
+        if platform.is_accelerator:
+            wrappers.finish_with(_put_barriers_after_fetches_in_branches)
             wrappers.finish_with(_fetch_mistyped_arguments)
-    if platform == "tpu":
+    if platform.fails_on_equal_donations:
         wrappers.finish_with(_donate_once_for_equal_results)
+
+
+def ask_for_host_code(platform: platforms.Platform) -> None:
+    """Have a module with a host region in it repaired once it is finished."""
+    if platform.is_accelerator:
+        wrappers.finish_with(unshare_host_code)
+    if platform.miscompiles_host_code:
+        # These come after that, so that they change no function which the device calls too.
+        wrappers.finish_with(keep_branches_with_host_code)
+        wrappers.finish_with(split_host_barriers)
+        wrappers.finish_with(make_host_extrema_exact)
 
 
 def unshare_host_code(module: ir.Module) -> None:
@@ -59,7 +71,7 @@ def unshare_host_code(module: ir.Module) -> None:
         unshare(symbols["main"], on_host=False)
 
 
-def fence_each_host_result(module: ir.Module) -> None:
+def split_host_barriers(module: ir.Module) -> None:
     """Split each barrier in host code into one for each of its values.
 
     The CUDA compiler can make the tuple of a joint barrier a result of the region. The host's
@@ -70,7 +82,7 @@ def fence_each_host_result(module: ir.Module) -> None:
             continue
         with ir.InsertionPoint(barrier), barrier.location:
             for operand, result in zip(barrier.operands, barrier.results):
-                (alone,) = fenced([operand])
+                (alone,) = behind_barrier([operand])
                 result.replace_all_uses_with(_annotated_like(alone, barrier))
         barrier.erase()
 
@@ -107,7 +119,10 @@ def _exact(operation: Any) -> ir.Value:
     if operation.name == "stablehlo.clamp":
         lowest, value, highest = operation.operands
         return extremum(extremum(lowest, value, "GT"), highest, "LT")
-    return extremum(*operation.operands, "GT" if operation.name == "stablehlo.maximum" else "LT")
+    first, second = operation.operands
+    if operation.name == "stablehlo.maximum":
+        return extremum(first, second, "GT")
+    return extremum(first, second, "LT")
 
 
 def keep_branches_with_host_code(module: ir.Module) -> None:
@@ -217,7 +232,7 @@ def _donate_once_for_equal_results(module: ir.Module) -> None:
         _set_arguments(main, arguments)
 
 
-def _fence_fetches_in_branches(module: ir.Module) -> None:
+def _put_barriers_after_fetches_in_branches(module: ir.Module) -> None:
     """Put a barrier after each fetch from host memory that is a result of a `cond`'s branch.
 
     XLA follows a value from its store to its fetch. If that leads straight out of a branch, it
@@ -228,7 +243,7 @@ def _fence_fetches_in_branches(module: ir.Module) -> None:
             for index, value in enumerate(end.operands):
                 if _may_be_a_fetch(value):
                     with ir.InsertionPoint(end):
-                        end.operands[index] = fenced([value])[0]
+                        end.operands[index] = behind_barrier([value])[0]
 
 
 def stop_loop_unless_zero(value: ir.Value) -> None:
@@ -248,7 +263,7 @@ def stop_loop_unless_zero(value: ir.Value) -> None:
                 end.operands[0] = stablehlo.and_(end.operands[0], clear)
 
 
-def fenced(values: lowering.Values) -> list[ir.Value]:
+def behind_barrier(values: lowering.Values) -> list[ir.Value]:
     """`values`, behind a barrier that the compiler fuses nothing across."""
     return list(stablehlo.OptimizationBarrierOp(list(values)).results) if values else []
 

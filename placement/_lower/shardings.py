@@ -16,8 +16,8 @@ from placement import _jaxprs
 from placement._compat import lowering, wrappers
 from placement._compat.tracing import Jaxpr, array_type, stored_type
 from placement._lower import devices
-from placement._passes import layers
 from placement._passes.ir import DisjointSets
+from placement._passes.streaming import layers
 
 # Up to this many bytes, an operand that is broadcast goes to every device whole.
 _SMALL = 1 << 20

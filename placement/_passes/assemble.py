@@ -1,4 +1,4 @@
-"""The last pass: turn each scheduled group of host units into a segment, a program for one CPU."""
+"""Turning each scheduled group of host units into a segment, a program for one CPU."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,32 +7,29 @@ import jax
 from jax.extend.core import JaxprEqn, Literal, Var
 from jax.extend.source_info_util import NameStack
 
-from placement import _jaxprs, _source, _targets
+from placement import _jaxprs, _source
 from placement._compat import context, equations, tracing
 from placement._compat.tracing import Atom, Jaxpr
 from placement._errors import PlacementError
-from placement._passes import overlap, schedule
+from placement._passes import schedule
 from placement._passes.ir import Block, HostSegment, Route, Unit, eqns_of, segment_p
-from placement._primitives import python_call
-from placement._targets import Target
+from placement._primitives.definitions import python_call
+from placement._targets.precision import precision_on_host
+from placement._targets.target import Target
 
 
-def assemble(block: Block, target: Target) -> Block:
-    """Schedule a placed block, and those inside it. All host work is then in segments."""
-    block = _without_dead_work(block)
-    groups = schedule.schedule(block, target)
-    shared = _read_by_others(groups, block.outvars)
+def segments(
+    groups: Sequence[schedule.Group], results: Sequence[Atom], target: Target
+) -> list[Unit]:
+    """The units of a block with these `results`, in which all host work is in segments."""
+    shared = _read_by_others(groups, results)
     units: list[Unit] = []
     for group in groups:
-        if group.route is not None:
+        if group.route is None:
+            units += group.units
+        else:
             units += _crossing(group.units, group.route, shared, target)
-            continue
-        for unit in group.units:
-            if unit.blocks:
-                unit = dataclasses.replace(unit, blocks=[assemble(b, target) for b in unit.blocks])
-                refuse_if_in_kernel(unit)
-            units.append(unit)
-    return overlap.overlapped(block.with_units(units))
+    return units
 
 
 def refuse_if_in_kernel(unit: Unit) -> None:
@@ -40,7 +37,7 @@ def refuse_if_in_kernel(unit: Unit) -> None:
     if not equations.is_combining(eqn := unit.eqns[0]):
         return
     for segment in (segment for block in unit.blocks for segment in block.segments()):
-        if segment.route == "callback" or segment.target.real != "cpu":
+        if segment.route == "callback" or segment.target.real.is_accelerator:
             raise PlacementError(
                 f"{_source.describe(segment.name, segment.line)} is to run on the host, but "
                 f"`{eqn.primitive.name}` applies it inside a kernel, which cannot reach the host. "
@@ -48,7 +45,7 @@ def refuse_if_in_kernel(unit: Unit) -> None:
             )
 
 
-def _without_dead_work(block: Block) -> Block:
+def without_dead_work(block: Block) -> Block:
     eqns = eqns_of(block.units)
     kept = _jaxprs.live(eqns, block.outvars, equations.has_side_effect)
     if len(kept) == len(eqns):
@@ -130,9 +127,9 @@ def _host_program(
     results = _for_cpu(tracing.build(reads, outvars, eqns), invars, out, offloaded, None)
     if offloaded and out and results:
         # The TPU and CUDA compilers abort if a result is an operand, or simplifies to one.
-        fenced = _jaxprs.fresh(results)
-        out.append(equations.barrier(results, fenced, out[-1]))
-        results = fenced
+        held = _jaxprs.fresh(results)
+        out.append(equations.barrier(results, held, out[-1]))
+        results = held
     used = set(_jaxprs.variables([*results, *(atom for eqn in out for atom in eqn.invars)]))
     out = [_without_unused_handle(eqn, used) for eqn in out]
     body = _jaxprs.with_constants([var for var in invars if var in used], results, out)
@@ -164,7 +161,7 @@ def _for_cpu(
         if call := equations.callee(eqn.replace(operands), "cpu"):
             return _for_cpu(*call, out, offloaded, source.name_stack)
         params = {name: _unsharded(value) for name, value in eqn.params.items()}
-        params = equations.with_precision(params, _targets.precision_on_host)
+        params = equations.with_precision(params, precision_on_host)
         ctx, results = context.for_host(eqn.ctx, offloaded), _bare_variables(eqn.outvars)
         eqn = eqn.replace(bare(operands), results, params=params, source_info=source, ctx=ctx)
         inside = list(map(nested, equations.subjaxprs(eqn)))
@@ -201,12 +198,12 @@ def _reason(work: Sequence[Unit], route: Route, target: Target) -> str:
 
     hosts = [unit.host for unit in work if unit.host]
     causes = [host.reason for host in hosts if host.reason and host.route in (route, None)]
-    if not causes and target.name == "cpu":
+    if not causes and not target.asked.is_accelerator:
         causes = ["on a cpu, compute_on runs everything inline"]
     elif not causes:
         names = [e.primitive.name for e in operations(work) if not equations.is_annotation(e)]
         names.sort(key=lambda name: name in equations.CHEAP)
-        causes = [f"{target.name} supports {_few(names, ', ', 3)} under compute_on"]
+        causes = [f"{target.asked.name} supports {_few(names, ', ', 3)} under compute_on"]
     notes = [note for unit in work if unit.host for note in unit.notes]
     if glue := [eqn.primitive.name for eqn in operations([u for u in work if not u.host])]:
         notes.append(f"moved here to save a crossing: {_few(glue, ', ')}")

@@ -1,26 +1,31 @@
-"""The first pass: copy one jaxpr into units, and inline the calls that hide work for the host.
+"""Copying one jaxpr into units, and inlining the calls that hide work for the host.
 
 Afterwards no variable is defined twice in the whole program, so later passes can move an equation
 from one jaxpr to another. Constants have become literals, which a host segment can hold.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
+import jax
 from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.extend.source_info_util import SourceInfo
 
 from placement import _jaxprs
-from placement._compat import effects, equations
+from placement._compat import effects, equations, tracing
+from placement._compat.search import Search
 from placement._compat.tracing import Atom, Jaxpr
-from placement._passes import stream
 from placement._passes.ir import Block, Scope, Unit, joined
-from placement._primitives import MARKS, Mark, contents, program_p, progress_p, region_p
+from placement._passes.streaming import parts
+from placement._primitives import dense
+from placement._primitives.contents import contents_of_equation
+from placement._primitives.definitions import MARKS, Mark, program_p, progress_p, python_p, region_p
 from placement._primitives.wide import wide_p
-from placement._targets import Target
+from placement._targets.target import Target
 
 
-class Survey:
+class WorkFinder:
     """Finds which equations the passes have to look into, and remembers it.
 
     Attributes:
@@ -31,7 +36,7 @@ class Survey:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.ordinary: set[Primitive] = set()
-        self._known: dict[Jaxpr, bool] = {}
+        self._search = Search(False, self._is_work, self._inside)
 
     def needs_work(self, eqn: JaxprEqn) -> bool:
         """Whether `eqn` is or holds a mark or work that the device lacks, or holds a transfer."""
@@ -39,35 +44,44 @@ class Survey:
             return False
         if eqn.primitive in MARKS:
             return True
-        inside = equations.bodies(eqn, self.target.platform)
-        if eqn.primitive.name == equations.COMPUTE_ON:
-            return any(contents(body).marks for body in inside)
-        if equations.depends_on_platform(eqn):
-            if not effects.OURS.isdisjoint(eqn.effects):
-                return True  # JAX cannot lower it if only a branch that it drops has a token.
-            # Left alone, it would take the real platform's branch, and the plan would miss it.
-            inside += equations.bodies(eqn, self.target.real)
-        if not inside and self.target.always_runs(eqn.primitive):
-            self.ordinary.add(eqn.primitive)
-        return any(map(self.holds_work, inside)) or self.target.needs_host(eqn)
+        return self._search.in_equation(eqn) and not _jaxprs.is_transfer(eqn)
 
     def holds_work(self, jaxpr: Jaxpr) -> bool:
-        if jaxpr not in self._known:
-            self._known[jaxpr] = any(map(self._is_work, jaxpr.eqns))
-        return self._known[jaxpr]
+        return self._search.in_jaxpr(jaxpr)
 
     def _is_work(self, eqn: JaxprEqn) -> bool:
-        # A `placement.jit` with nothing to place stays a call, so that it is lowered only once.
-        if eqn.primitive is program_p and not eqn.params["program"].rehearse:
-            return self.holds_work(eqn.params["call_jaxpr"])
-        return _jaxprs.is_transfer(eqn) or self.needs_work(eqn)
+        if _jaxprs.is_transfer(eqn):
+            return True
+        if eqn.primitive in self.ordinary:
+            return False
+        if eqn.primitive is program_p:
+            # A `placement.jit` with nothing to place stays a call, so that it is lowered only once.
+            return eqn.params["program"].rehearse is not None
+        if eqn.primitive in MARKS:
+            return True
+        if eqn.primitive.name == equations.COMPUTE_ON:
+            return contents_of_equation(eqn).marks
+        if equations.depends_on_platform(eqn) and not effects.OURS.isdisjoint(eqn.effects):
+            return True  # JAX cannot lower it if only a branch that it drops has a token.
+        if not equations.subjaxprs(eqn) and self.target.always_runs(eqn.primitive):
+            self.ordinary.add(eqn.primitive)
+        return self.target.needs_host(eqn)
+
+    def _inside(self, eqn: JaxprEqn) -> Sequence[Jaxpr]:
+        if eqn.primitive in self.ordinary or eqn.primitive.name == equations.COMPUTE_ON:
+            return ()
+        inside = equations.bodies(eqn, self.target.asked.jax_name)
+        if equations.depends_on_platform(eqn):
+            # Left alone, it would take the real platform's branch, and the plan would miss it.
+            inside += equations.bodies(eqn, self.target.real.jax_name)
+        return inside
 
 
 class Inliner:
     """Makes a unit of each equation. A region becomes a unit whose one block is its work."""
 
-    def __init__(self, survey: Survey) -> None:
-        self._survey = survey
+    def __init__(self, finder: WorkFinder) -> None:
+        self._finder = finder
         self._defined: set[Var] = set()
 
     def block(self, jaxpr: Jaxpr, scope: Scope, bound: Sequence[Atom | None]) -> Block:
@@ -86,7 +100,7 @@ class Inliner:
         site: SourceInfo | None,
     ) -> list[Atom]:
         """Append the units of `jaxpr` to `out`. `site` is the source of the call, if it has one."""
-        defined, ordinary = self._defined, self._survey.ordinary
+        defined, ordinary = self._defined, self._finder.ordinary
 
         def visit(eqn: JaxprEqn, operands: list[Atom]) -> Sequence[Atom]:
             # Copying costs as much as all else in partitioning, so most equations are kept.
@@ -96,10 +110,16 @@ class Inliner:
             elif operands != eqn.invars:
                 eqn = eqn.replace(operands)
             defined.update(eqn.outvars)
-            if eqn.primitive in ordinary or (results := self._expand(eqn, scope, out)) is None:
-                out.append(Unit((eqn,), scope))
+            if eqn.primitive is jax.lax.device_put_p:
+                # Later passes treat each transfer by itself.
+                out.extend(Unit((move,), scope) for move in equations.one_for_each_value(eqn))
                 return eqn.outvars
-            return results
+            if eqn.primitive not in ordinary:
+                results = self._expand(eqn, scope, out)
+                if results is not None:
+                    return results
+            out.append(Unit((eqn,), scope))
+            return eqn.outvars
 
         return _jaxprs.replay(jaxpr, args, visit)
 
@@ -107,11 +127,13 @@ class Inliner:
         """If `eqn` is a region or a call to inline, do that and return its results."""
         if eqn.primitive is region_p:
             return self._region(eqn, scope, out)
-        if scope.on_host_memory and (selecting := stream.without_branches(eqn, scope)):
+        if eqn.primitive is python_p and eqn.params["call"].multiplies_by_jacobian:
+            return self._inline(_as_product(eqn, scope), eqn.invars, scope, out, _site(eqn, None))
+        if scope.on_host_memory and (selecting := parts.without_branches(eqn, scope)):
             return self._inline(selecting, eqn.invars, scope, out, _site(eqn, None))
         # In `on_device` too a `jit` is inlined, since it would tie a streamed region's parts.
         is_open = scope.on_host or (scope.mark and eqn.primitive.name == equations.JIT)
-        if not (self._survey.needs_work(eqn) or is_open) or not (call := self._callee(eqn, scope)):
+        if not (self._finder.needs_work(eqn) or is_open) or not (call := self._callee(eqn, scope)):
             return None
         if eqn.primitive is program_p:
             program = eqn.params["program"]
@@ -129,7 +151,7 @@ class Inliner:
             return None  # No pass may cut it, so only `assemble` opens it.
         if equations.is_recomputation(eqn) or (equations.pins_shardings(eqn) and not scope.on_host):
             return None
-        return equations.callee(eqn, "cpu" if scope.on_host else self._survey.target.platform)
+        return equations.callee(eqn, "cpu" if scope.on_host else self._finder.target.asked.jax_name)
 
     def _region(self, eqn: JaxprEqn, scope: Scope, out: list[Unit]) -> list[Atom]:
         mark, body = eqn.params["mark"], eqn.params["call_jaxpr"]
@@ -143,6 +165,15 @@ class Inliner:
         results = self._inline(body, eqn.invars, inner, units, _site(eqn, mark.name))
         out.append(Unit((eqn,), scope, blocks=[Block((), results, units)]))
         return results
+
+
+def _as_product(eqn: JaxprEqn, scope: Scope) -> Jaxpr:
+    """A linear call of a Python body that has no rule for it, as JAX code around its Jacobian."""
+    call = eqn.params["call"]
+    call.require_rule(scope.line_of(eqn, call.body.line))
+    product = functools.partial(dense.in_jax, call)
+    with eqn.ctx.manager:
+        return tracing.trace(product, [atom.aval for atom in eqn.invars])
 
 
 def absorbs(outer: Mark | None, inner: Mark) -> bool:

@@ -1,4 +1,4 @@
-"""The one frozen form that every pass takes and returns: a `Block` of `Unit`s."""
+"""The frozen form in which the passes hand work on: `Unit`s, in `Block`s."""
 
 import dataclasses
 import functools
@@ -6,19 +6,23 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal, Self, TypeVar
 
+import jax
 from jax.extend import core
 from jax.extend.core import JaxprEqn, Var
 
 from placement import _jaxprs, _source
 from placement._compat import effects, equations
 from placement._compat.tracing import Atom, Jaxpr, Traceback
-from placement._host import Body
-from placement._host.crossing import Supervisor
-from placement._primitives import Mark, python_call
-from placement._targets import Target
+from placement._host.bodies import Body
+from placement._host.crossing import ProgramRuntime
+from placement._primitives.contents import contents, contents_of_equation
+from placement._primitives.definitions import Mark, python_call
+from placement._targets.target import Target
 
 T = TypeVar("T")
 Route = Literal["compute_on", "callback"]
+# How the values of a program are sharded, as far as that is known.
+Shardings = Mapping[Var, jax.NamedSharding]
 
 # Stands for a `HostSegment`, which is its parameter `segment`.
 segment_p = _jaxprs.primitive("segment")
@@ -35,7 +39,7 @@ class Scope:
 
     Attributes:
         function: The name of the innermost program, for messages.
-        supervisor: That of the outermost program.
+        runtime: That of the outermost program.
         devices: How many devices the compiler partitions over. One inside `shard_map`.
         auto: Whether unmarked operations may move to the host.
         mark: The innermost mark.
@@ -47,7 +51,7 @@ class Scope:
     """
 
     function: str
-    supervisor: Supervisor
+    runtime: ProgramRuntime
     devices: int = 1
     auto: bool = False
     mark: Mark | None = None
@@ -74,6 +78,14 @@ class Scope:
         devices = equations.ShardMap(eqn).automatic_devices if is_mapped else self.devices
         trace = joined(eqn.source_info.traceback, self.trace)
         return dataclasses.replace(self, devices=devices, trace=trace)
+
+
+def passed_in(shardings: Shardings, operands: Sequence[Atom], invars: Sequence[Var]) -> Shardings:
+    """The known shardings of the inputs of a jaxpr that is called on `operands`."""
+    if not shardings:
+        return {}
+    pairs = zip(operands, invars)
+    return {var: shardings[x] for x, var in pairs if isinstance(x, Var) and x in shardings}
 
 
 def joined(inner: Traceback, outer: Traceback) -> Traceback:
@@ -121,6 +133,7 @@ class Unit:
         blocks: If the passes have looked inside its equation, one for each jaxpr of that.
         notes: What the passes did to it, for the plan.
         part: Where it belongs, if its region is streamed.
+        is_unopened: Whether it is control flow with work inside that is still to be placed.
     """
 
     eqns: Sequence[JaxprEqn]
@@ -129,6 +142,7 @@ class Unit:
     blocks: Sequence["Block"] = ()
     notes: tuple[str, ...] = ()
     part: Part | None = None
+    is_unopened: bool = False
 
     @property
     def inputs(self) -> list[Var]:
@@ -156,11 +170,11 @@ class Unit:
     @property
     def may_fail(self) -> bool:
         """Whether it is, or holds, a Python body that no token keeps in order."""
-        if segment := self.segment:
-            return any(unit.may_fail for unit in segment.units)
-        if self.is_python:
-            return not self.eqns[0].effects
-        return any(unit.may_fail for block in self.blocks for unit in block.units)
+        if self.segment is not None:
+            return contents(self.segment.body).may_fail
+        if self.is_python or self.blocks:
+            return contents_of_equation(self.eqns[0]).may_fail
+        return False
 
     @property
     def route(self) -> Route | None:
@@ -204,6 +218,11 @@ def eqns_of(units: Iterable[Unit]) -> list[JaxprEqn]:
     return [eqn for unit in units for eqn in unit.eqns]
 
 
+def inputs_of(units: Iterable[Unit]) -> list[Var]:
+    """What `units` read and do not define."""
+    return _jaxprs.free_variables(eqns_of(units))
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class HostSegment:
     """The work of one crossing.
@@ -238,7 +257,8 @@ class HostSegment:
 
     @property
     def can_overlap(self) -> bool:
-        return self.background and not (self.route == "compute_on" and self.target.is_cpu)
+        runs_inline = self.route == "compute_on" and not self.target.either.is_accelerator
+        return self.background and not runs_inline
 
     @property
     def is_progress_bar(self) -> bool:
@@ -271,14 +291,12 @@ class Block:
                 last_effect = [unit]
         return before
 
-    def fences(self) -> Iterator[tuple[Unit, Unit]]:
+    def ordered_pairs(self) -> Iterator[tuple[Unit, Unit]]:
         """Pairs of a Python body and an exact effect that must keep their order, earlier one first.
 
         If the body fails, the effects before it have then run, and those after it do not.
         """
-        if not any(
-            unit.may_fail for unit in self.units if unit.host or unit.blocks or unit.segment
-        ):
+        if not any(unit.may_fail for unit in self.units):
             return
         effect, bodies = None, []
         for unit in self.units:

@@ -34,7 +34,7 @@ def _dependencies(block: Block, starts: Sequence[Unit]) -> tuple[Before, Mapping
     before = {unit: list(others) for unit, others in block.dependencies.items()}
     index, effect_before = {unit: i for i, unit in enumerate(block.units)}, {}
     python = {unit: unit.segment for unit in starts if unit.segment and unit.segment.bodies}
-    for first, second in block.fences():
+    for first, second in block.ordered_pairs():
         if second in python:
             effect_before[second] = first
         elif first not in python:

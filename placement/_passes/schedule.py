@@ -1,7 +1,7 @@
 """Ordering units so that they cross as seldom as their dependencies and effects allow.
 
-Work runs in phases that alternate between two sides. Putting every unit in the earliest phase of
-its side gives as many host phases as the longest chain that alternates, and none can do better.
+The two sides take turns. Putting every unit in the earliest turn of
+its side gives as many host turns as the longest chain that alternates, and none can do better.
 Background work counts as the device's here, since sharing a crossing would make the device wait.
 """
 
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from placement import _jaxprs
 from placement._passes.ir import Block, DisjointSets, Route, Unit
-from placement._targets import Target
+from placement._targets.target import Target
 
 Before = Mapping[Unit, Sequence[Unit]]
 _ROUTES: tuple[Route, ...] = ("callback", "compute_on")
@@ -30,13 +30,13 @@ def schedule(block: Block, target: Target) -> list[Group]:
     if not any(unit.host for unit in work):
         return [Group(None, list(work))]
     before = block.dependencies
-    if fences := list(block.fences()):
+    if pairs := list(block.ordered_pairs()):
         before = {unit: list(others) for unit, others in before.items()}
-        for first, second in fences:
+        for first, second in pairs:
             before[second].append(first)
-    groups = _groups(_phases(work, before, _on_host), before)
+    groups = _groups(earliest_turns(work, before, _on_host), before)
     if glue := _glue(work, before, target) if _crossings(groups) > 1 else None:
-        groups = min(groups, _groups(_phases_with_glue(work, before, glue), before), key=_crossings)
+        groups = min(groups, _groups(_turns_with_glue(work, before, glue), before), key=_crossings)
     if all(unit.host is None or _on_host(unit) for unit in work):
         return groups
     readers = collections.Counter(other for unit in work for other in set(before[unit]))
@@ -78,24 +78,24 @@ def _crossings(groups: Sequence[Group]) -> int:
     return sum(group.route is not None for group in groups)
 
 
-def _phases(
+def earliest_turns(
     work: Sequence[Unit], before: Before, is_odd: Callable[[Unit], bool | None]
 ) -> dict[Unit, int]:
-    """The earliest phase of each unit: odd or even as `is_odd` says, either if it says `None`."""
-    phase: dict[Unit, int] = {}
+    """The earliest turn of each unit: odd or even as `is_odd` says, either if it says `None`."""
+    turn: dict[Unit, int] = {}
     for unit in work:
         earliest = 0
         for other in before[unit]:
-            if phase.get(other, 0) > earliest:
-                earliest = phase[other]
+            if turn.get(other, 0) > earliest:
+                earliest = turn[other]
         odd = is_odd(unit)
-        phase[unit] = earliest if odd is None else earliest + (earliest % 2 != odd)
-    return phase
+        turn[unit] = earliest if odd is None else earliest + (earliest % 2 != odd)
+    return turn
 
 
-def _by_phase(phase: dict[Unit, int]) -> list[tuple[int, list[Unit]]]:
+def _by_turn(turn: dict[Unit, int]) -> list[tuple[int, list[Unit]]]:
     members: dict[int, list[Unit]] = {}
-    for unit, number in phase.items():
+    for unit, number in turn.items():
         members.setdefault(number, []).append(unit)
     return sorted(members.items())
 
@@ -121,9 +121,9 @@ def _glue(work: Sequence[Unit], before: Before, target: Target) -> set[Unit]:
     return glue
 
 
-def _phases_with_glue(work: Sequence[Unit], before: Before, glue: set[Unit]) -> dict[Unit, int]:
-    """The fewest host phases if glue may run anywhere, with glue on the device where it can be."""
-    earliest = _phases(work, before, lambda unit: None if unit in glue else _on_host(unit))
+def _turns_with_glue(work: Sequence[Unit], before: Before, glue: set[Unit]) -> dict[Unit, int]:
+    """The fewest host turns if glue may run anywhere, with glue on the device where it can be."""
+    earliest = earliest_turns(work, before, lambda unit: None if unit in glue else _on_host(unit))
     last = max(earliest[unit] for unit in work if _on_host(unit)) + 1
     latest = dict.fromkeys(work, last)
     for unit in reversed(work):
@@ -131,23 +131,23 @@ def _phases_with_glue(work: Sequence[Unit], before: Before, glue: set[Unit]) -> 
             latest[unit] -= latest[unit] % 2 != _on_host(unit)
         for other in before[unit]:
             latest[other] = min(latest[other], latest[unit])
-    phase: dict[Unit, int] = {}
+    turn: dict[Unit, int] = {}
     for unit in work:
-        ready = max([phase[other] for other in before[unit]], default=0)
+        ready = max([turn[other] for other in before[unit]], default=0)
         on_own_side = ready + (ready % 2 != _on_host(unit))
-        phase[unit] = min(on_own_side, latest[unit])
-    return phase
+        turn[unit] = min(on_own_side, latest[unit])
+    return turn
 
 
-def _groups(phase: dict[Unit, int], before: Before) -> list[Group]:
+def _groups(turn: dict[Unit, int], before: Before) -> list[Group]:
     groups = []
-    for number, members in _by_phase(phase):
+    for number, members in _by_turn(turn):
         groups += _by_route(members, before) if number % 2 else [Group(None, members)]
     return groups
 
 
 def _by_route(members: list[Unit], before: Before) -> list[Group]:
-    """Split a host phase. Work that may take either route joins a callback that it touches."""
+    """Split a host turn. Work that may take either route joins a callback that it touches."""
     # A callback would fetch values in host memory to the device first.
     free = {
         unit
@@ -165,7 +165,9 @@ def _by_route(members: list[Unit], before: Before) -> list[Group]:
             route.update(dict.fromkeys(group, "callback"))
         else:
             route.update(dict.fromkeys(group, "compute_on"))
-    orders = [_by_phase(_phases(members, before, lambda u, r=r: route[u] == r)) for r in _ROUTES]
+    orders = [
+        _by_turn(earliest_turns(members, before, lambda u, r=r: route[u] == r)) for r in _ROUTES
+    ]
     return [
         Group(route[run[0]] if any(u.host for u in run) else None, _traced_together(run, before))
         for _, run in min(orders, key=len)
@@ -174,5 +176,5 @@ def _by_route(members: list[Unit], before: Before) -> list[Group]:
 
 def _traced_together(members: list[Unit], before: Before) -> list[Unit]:
     """Order a crossing so that Python bodies cut its traced work into few executables."""
-    phase = _phases(members, before, lambda unit: unit.is_python)
-    return [unit for _, run in _by_phase(phase) for unit in run]
+    turn = earliest_turns(members, before, lambda unit: unit.is_python)
+    return [unit for _, run in _by_turn(turn) for unit in run]

@@ -1,18 +1,25 @@
 """`Plan.check`: limits on a plan, and the error that says who broke them."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Callable, Iterable
 from numbers import Real
+from typing import TYPE_CHECKING
 
 from placement._errors import PlacementError
-from placement._plan.columns import count, human_bytes, printable
-from placement._plan.segment import INEXACT, PlanFields, Segment, runs_of
+from placement._plan.phrases import INEXACT, runs_of
+from placement._plan.segment import Segment
+from placement._wording import count, human_bytes, printable
+
+if TYPE_CHECKING:
+    from placement._plan.plan import Plan
 
 _MOST_LISTED = 8
 
 
 def check_limits(
-    plan: PlanFields,
+    plan: Plan,
     function: str,
     max_crossings: int | None,
     max_bytes: int | None,
@@ -60,7 +67,7 @@ def _limit(name: str, value: object) -> int | None:
     return int(float(value))
 
 
-def _too_many_crossings(plan: PlanFields, limit: int) -> list[str]:
+def _too_many_crossings(plan: Plan, limit: int) -> list[str]:
     shares = _shares(plan.host_segments, runs_of)
     return [
         f"max_crossings={limit}, but a call makes {count(plan.crossings, 'crossing')}:",
@@ -70,7 +77,7 @@ def _too_many_crossings(plan: PlanFields, limit: int) -> list[str]:
     ]
 
 
-def _too_many_bytes(plan: PlanFields, limit: int) -> list[str]:
+def _too_many_bytes(plan: Plan, limit: int) -> list[str]:
     total = plan.bytes_to_host + plan.bytes_to_device
     shares = _shares(plan.host_segments, _traffic)
     if shares.total() < total:
@@ -85,7 +92,7 @@ def _too_many_bytes(plan: PlanFields, limit: int) -> list[str]:
     ]
 
 
-def _too_much_memory(plan: PlanFields, limit: int) -> list[str]:
+def _too_much_memory(plan: Plan, limit: int) -> list[str]:
     return [
         f"max_device_bytes={limit}, but a call needs about {count(plan.device_bytes, 'byte')} "
         f"({human_bytes(plan.device_bytes)}) on one device.",

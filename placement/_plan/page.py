@@ -4,24 +4,20 @@ Its picture has a device lane and a host lane, with time running downwards. The 
 classes, and take their colours from the style sheet.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from html import escape
+from typing import TYPE_CHECKING
 
-from placement._plan.columns import count, head, human_bytes, printable, width
-from placement._plan.segment import (
-    HEADER,
-    INEXACT,
-    NUMERIC,
-    PlanFields,
-    Segment,
-    cells,
-    is_awaited_later,
-    memory,
-    running_beside,
-    verdict,
-)
+from placement._plan.phrases import HEADER, INEXACT, NUMERIC, cells, memory, verdict
+from placement._plan.segment import Segment
 from placement._plan.text import Frame, Node, outline, walk
+from placement._wording import count, head, human_bytes, printable, width
+
+if TYPE_CHECKING:
+    from placement._plan.plan import Plan
 
 # The advance of a 12px monospace character, rounded up over the common fonts.
 CHARACTER = 7.3
@@ -37,7 +33,7 @@ _DEEPEST_ROW = 8
 _MOST_BARS = 3  # Side by side, between the host's boxes and the frames.
 
 
-def render_page(plan: PlanFields, function: str) -> str:
+def render_page(plan: Plan, function: str) -> str:
     """A whole document."""
     return f"""<!DOCTYPE html>
 <html lang="en">
@@ -55,7 +51,7 @@ def render_page(plan: PlanFields, function: str) -> str:
 """
 
 
-def render_fragment(plan: PlanFields, function: str) -> str:
+def render_fragment(plan: Plan, function: str) -> str:
     """One element, with its own styles, to embed in another page."""
     parts = [
         # Without the last two classes, a notebook typesets what lies between two dollar signs.
@@ -146,13 +142,13 @@ class _Drawing:
             first = next(inner for _, inner in walk([node]) if isinstance(inner, Segment))
             for entry in list(started):
                 alike = sum(other.name == entry[0].name for other, _, _ in started)
-                if alike > running_beside(first).count(entry[0].name.partition(" .. ")[0]):
+                if alike > first._beside.count(entry[0].name.partition(" .. ")[0]):
                     started.remove(entry)
                     self._await(*entry)
             if isinstance(node, Frame):
                 self._frame(node, depth)
             else:
-                if is_awaited_later(node):
+                if node._is_awaited_later:
                     started.append((node, self.y, self._running % _MOST_BARS))
                     self._running += 1
                 self._segment(node)
@@ -208,7 +204,7 @@ class _Drawing:
         if on_host:
             near, far = _DEVICE, _HOST - _BOX / 2
             self._transfer(near, far, self.y + 24, segment.bytes_in, label_above=True)
-            if not is_awaited_later(segment):
+            if not segment._is_awaited_later:
                 self._transfer(far, near, self.y + 52, segment.bytes_out, label_above=False)
         elif crosses:
             near, far = _DEVICE + _BOX / 2, _HOST - _BOX / 2

@@ -3,23 +3,20 @@
 The *outline* is the segments nested under their control flow, with repeats folded.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from placement._plan.columns import WIDTH, align, fit, span, wrap
-from placement._plan.segment import (
-    HEADER,
-    INEXACT,
-    NUMERIC,
-    PlanFields,
-    Segment,
-    cells,
-    memory,
-    verdict,
-)
+from placement._plan.phrases import HEADER, INEXACT, NUMERIC, cells, memory, verdict
+from placement._plan.segment import Segment
+from placement._wording import WIDTH, align, fit, span, wrap
+
+if TYPE_CHECKING:
+    from placement._plan.plan import Plan
 
 # Bounds the search for repeats, which would otherwise be quadratic in the number of segments.
 _LONGEST_GROUP = 256
@@ -35,7 +32,7 @@ class Frame:
 
     kind: Literal["flow", "repeat"]
     label: str
-    children: tuple["Node", ...]
+    children: tuple[Node, ...]
 
 
 Node = Segment | Frame
@@ -127,7 +124,7 @@ def _range(first: str, last: str) -> str:
     return first if first == last else f"{start} .. {end}"
 
 
-def render_text(plan: PlanFields) -> str:
+def render_text(plan: Plan) -> str:
     """The verdict, the table of segments and the advice."""
     blocks = [wrap(verdict(plan), rest="  ")]
     if plan.segments:

@@ -12,8 +12,11 @@ from placement import _jaxprs
 from placement._compat import effects, equations, tracing, wrappers
 from placement._compat.tracing import Jaxpr
 from placement._errors import PlacementError, UncountableEffect
-from placement._host import Body, pending
-from placement._primitives import contents, inline_p, inlined, refusals
+from placement._host import pending
+from placement._host.bodies import Body
+from placement._primitives import refusals
+from placement._primitives.contents import contents
+from placement._primitives.definitions import inline_p, inlined
 
 # The constructs that are known to run the effects inside them. All others are refused.
 _KEEP_EFFECTS = {

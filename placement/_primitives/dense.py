@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from placement import _source
-from placement._host import Call
-from placement._primitives import python_p
+from placement._host.bodies import Call
+from placement._primitives.definitions import python_p
 
 Arrays = Sequence[jax.Array]
 

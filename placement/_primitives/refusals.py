@@ -15,7 +15,7 @@ from placement import _jaxprs, _source
 from placement._compat import effects
 from placement._compat.tracing import Jaxpr, Traceback
 from placement._errors import HostGradientError, PlacementError, UncountableEffect
-from placement._host import Body
+from placement._host.bodies import Body
 
 # The call of an effect, and where it is in the user's code.
 Site = tuple[Body, Traceback]
@@ -98,7 +98,7 @@ def sites_in(jaxprs: Sequence[Jaxpr], kinds: Iterable[object]) -> list[Site]:
 
 
 def describe(sites: Sequence[Site]) -> str:
-    """The subject of a sentence about one of those effects."""
+    """The user_fun of a sentence about one of those effects."""
     named = [
         _source.describe(body.name, _source.line_of(where) or body.line) for body, where in sites
     ]

@@ -20,8 +20,9 @@ from jax.interpreters import ad, batching
 
 from placement import _source
 from placement._compat import context, effects, tracing, transforms
-from placement._host import NO_SECOND_DERIVATIVE, Axis, Call
-from placement._primitives import counting, dense, python_p
+from placement._host.bodies import NO_SECOND_DERIVATIVE, Axis, Call
+from placement._primitives import counting, dense
+from placement._primitives.definitions import python_p
 
 Shape = tuple[int, ...]
 _EFFECTS = {None: frozenset(), "exact": effects.EXACT, "inexact": effects.INEXACT}

@@ -10,7 +10,7 @@ from jax import lax
 
 import placement
 from placement import on_host
-from placement._targets import Target
+from placement._targets.target import Target
 from tools.capabilities import values
 from tools.capabilities.catalogue import NUMBERS, probes
 

@@ -19,7 +19,7 @@ def summary(f, target):
 def test_a_call_with_host_work_is_not_called_async():
     assert summary(on_host(jnp.sin), "gpu").endswith("; blocks until its last crossing")
     assert summary(on_host(jnp.sin), "tpu").endswith("; async")
-    assert summary(lambda x: 2 * x, "gpu").endswith("; async")
+    assert summary(placement.to_host, "gpu").endswith("; async")
     assert summary(like_first(np.sin), "gpu").endswith("; blocks")
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from placement._plan.columns import count, human_bytes, table
+from placement._wording import count, human_bytes, table
 from tests.support.plans import DEVICE, HOST, PLAN
 
 

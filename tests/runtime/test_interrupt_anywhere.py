@@ -15,7 +15,7 @@ import pytest
 
 import placement
 from placement import on_host
-from placement._compat import confinement
+from placement._compat import isolation
 from placement._host import interrupts, threads
 from tests.support.ways import like_first
 
@@ -86,7 +86,7 @@ def test_an_interrupt_at_any_line_leaves_nothing_changed(name):
 
     for _ in range(20):  # Later calls take the same steps.
         call()
-    read_settings, _ = confinement.saved_state()
+    read_settings, _ = isolation.saved_state()
     settings = read_settings()
     for step in itertools.count():
         with mock.patch.object(interrupts, "_GRACE_SECONDS", 0):

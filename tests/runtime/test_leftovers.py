@@ -142,7 +142,7 @@ def test_a_signature_without_python_does_not_block_because_another_does(monkeypa
         assert len(waits) - before == logs
 
 
-def test_each_element_of_a_batch_starts_confined():
+def test_each_element_of_a_batch_starts_isolated():
     seen, left_open = [], []
 
     def careless(x):

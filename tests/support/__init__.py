@@ -52,13 +52,13 @@ def program_fails(match):
 
 
 @contextlib.contextmanager
-def everything_is_large(size=8192):
+def everything_is_large(size=8192, **more):
     """Lower the sizes from which regions are streamed, so that small models take those paths."""
-    limits = {"stream.LARGE_VALUE": size, "stream.LEAST_PART": size, "layers._LEAST_LAYER": 1}
-    limits |= {"layers.HUGE_VALUE": 4 * size, "layers.HUGE_FOR_HOST": 4 * size}
+    sizes = {"LARGE_VALUE": size, "LEAST_PART": size, "LEAST_LAYER": 1}
+    sizes |= {"HUGE_VALUE": 4 * size, "HUGE_FOR_HOST": 4 * size}
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in limits.items():
-            patch.setattr(f"placement._passes.{name}", value)
+        for name, value in (sizes | more).items():
+            patch.setattr(f"placement._passes.streaming.limits.{name}", value)
         yield
 
 

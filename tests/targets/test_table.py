@@ -11,7 +11,8 @@ from packaging.version import Version
 
 import placement
 from placement._compat.releases import closest_version
-from placement._targets import FAMILIES, _table, family
+from placement._targets import capabilities
+from placement._targets.families import FAMILIES, family
 from tools import compilers
 from tools.capabilities.catalogue import UNPROBED, probes
 from tools.capabilities.page import render
@@ -73,7 +74,7 @@ def test_each_table_was_measured_with_the_compiler_of_its_release():
 )
 def test_a_jax_takes_the_newest_table_that_is_not_newer_than_it(running, expected, monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", running)
-    assert _table.__wrapped__("tpu") == DATA[f"tpu-{expected}"]
+    assert capabilities.table.__wrapped__("tpu") == DATA[f"tpu-{expected}"]
 
 
 @pytest.mark.parametrize("target", [None, "gpu"])

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from placement._targets import family
+from placement._targets.families import family
 from tools.capabilities.catalogue import DOUBLE_CHECK, LOOP_CHECK, PASS_CHECKS, kernels, probes
 from tools.capabilities.probe import DOUBLE
 from tools.capabilities.screening import Screening, screen

@@ -5,7 +5,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from placement._targets import FAMILIES
+from placement._targets.families import FAMILIES
 from tools.capabilities.catalogue import UNPROBED
 from tools.capabilities.lapack import COLUMNS
 from tools.capabilities.table import Pairs

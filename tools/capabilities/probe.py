@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend.core import jaxprs_in_params
 
-from placement._targets import family
+from placement._targets.families import family
 
 DOUBLE = ("float64", "complex128")
 WIDE = ("int64", "uint64", *DOUBLE)

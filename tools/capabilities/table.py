@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from placement._targets import FAMILIES
+from placement._targets.families import FAMILIES
 from tools.capabilities.measurement import Measurement, ffi_calls
 from tools.capabilities.screening import Screening
 

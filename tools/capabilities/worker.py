@@ -10,9 +10,9 @@ from typing import Any
 import jax
 
 import placement
-from placement import _targets
 from placement._compat import plugins
-from placement._targets import Target
+from placement._targets import capabilities
+from placement._targets.target import Target
 from tools import compilers
 from tools.capabilities.catalogue import DOUBLE_CHECK, probes
 from tools.capabilities.probe import Probe
@@ -52,7 +52,7 @@ def serve(target: str) -> None:
     warnings.simplefilter("ignore")
     # Regions are lowered as the library lowers them, but without the table that is being measured.
     Target.obstacle = lambda *_, **__: None
-    _targets.lapack_call = lambda _: None
+    capabilities.lapack_call = lambda *_: None
     Target.always_runs = lambda *_: True
     Target.needs_host = lambda *_: False
     device = compilers.devices(compilers.REFERENCE[target])[0]

@@ -16,7 +16,7 @@ F = TypeVar("F")
 LATER: Any = type("Later", (), {"__repr__": lambda _: "<decorated function>"})()
 
 
-class Subject:
+class UserFunction:
     """The function that `mark` is being applied to, for checks whose errors name it."""
 
     def __init__(self, mark: str, fun: Callable[..., Any], name: object = None) -> None:

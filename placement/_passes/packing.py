@@ -1,4 +1,4 @@
-"""The *wire* of a callback: the buffers in which its operands or results cross.
+"""The `Packing` of a callback: the buffers in which its operands or results cross.
 
 Each buffer has a fixed cost: a copy and a Python object, or a transfer and a channel on a TPU.
 So small values of one dtype share a buffer, and values without content need none. On an
@@ -29,18 +29,17 @@ from placement._compat import tracing
 from placement._compat.tracing import Atom
 from placement._errors import PlacementError
 from placement._passes.ir import Block
-from placement._targets import Target
+from placement._targets.target import Target
 
 _SMALL_VALUE = 4096
 _LEAST_TO_PACK = 3
 # Unpacking costs a CPU or GPU a kernel to compile and to run for each value. A TPU packs any
 # number, because its transfers are limited.
 _MOST_TO_PACK = 32
-_TPU_TRANSFERS = 65_535
 
 
 @dataclass(frozen=True)
-class Wire:
+class Packing:
     """Which values lie in which buffer.
 
     Attributes:
@@ -65,7 +64,7 @@ class Wire:
         for index, value in enumerate(values):
             if 0 < sizes[index] <= _SMALL_VALUE:
                 small.setdefault(value.dtype, []).append(index)
-        most = len(values) if target.like_tpu else _MOST_TO_PACK
+        most = len(values) if target.either.most_transfers else _MOST_TO_PACK
         packed = [tuple(group) for group in small.values() if _LEAST_TO_PACK <= len(group) <= most]
         taken = {index for group in packed for index in group}
         alone = [(index,) for index, size in enumerate(sizes) if size and index not in taken]
@@ -113,20 +112,21 @@ def _empty(xp: ModuleType, aval: ShapedArray) -> Any:
 
 def check_transfer_limit(block: Block, target: Target, function: str) -> None:
     """Refuse a TPU program with too many host transfers before anything is compiled for it."""
-    if not target.like_tpu:
+    most = target.either.most_transfers
+    if not most:
         return
     # A callback also sends and receives the failure flag, and so does the step that raises.
     # A background segment is two callbacks, with a ticket between them.
     count = 2 + sum(
-        (3 if segment.background else 1) + len(Wire.of(values, target).buffers)
+        (3 if segment.background else 1) + len(Packing.of(values, target).buffers)
         for segment in block.segments()
         if segment.route == "callback"
         for values in (segment.invars, segment.outvars)
     )
-    if count > _TPU_TRANSFERS:
+    if count > most:
         raise PlacementError(
             f"The callbacks of `{function}` need {count:,} host transfers, and one TPU program can "
-            f"hold {_TPU_TRANSFERS:,}. Use `lax.scan` in place of a Python loop, stack the arrays "
+            f"hold {most:,}. Use `lax.scan` in place of a Python loop, stack the arrays "
             "that cross, or split the program."
         )
 
@@ -134,11 +134,15 @@ def check_transfer_limit(block: Block, target: Target, function: str) -> None:
 def encoded(aval: ShapedArray, target: Target) -> ShapedArray:
     """The type that crosses in place of `aval`."""
     dtype = aval.dtype
-    if not target.is_cpu and dtype.kind != "b" and jax.dtypes.itemsize_bits(dtype) < 8:
+    if (
+        target.either.loses_sub_byte_values
+        and dtype.kind != "b"
+        and jax.dtypes.itemsize_bits(dtype) < 8
+    ):
         return aval.update(dtype=np.int8 if jnp.issubdtype(dtype, jnp.integer) else np.float32)
-    if target.like_tpu and dtype.kind == "c":
+    if target.either.loses_wide_values and dtype.kind == "c":
         return encoded(aval.update(shape=(2, *aval.shape), dtype=np.finfo(dtype).dtype), target)
-    if target.like_tpu and dtype.itemsize == 8:
+    if target.either.loses_wide_values and dtype.itemsize == 8:
         return aval.update(shape=(2, *aval.shape), dtype=np.uint32)
     return aval
 
@@ -162,21 +166,7 @@ def decode(xp: ModuleType, x: Any, aval: ShapedArray) -> Any:
         x = decode(xp, x, aval.update(shape=(2, *aval.shape), dtype=np.finfo(aval.dtype).dtype))
         if xp is not np:
             return jax.lax.complex(x[0], x[1])
-    halves = xp.moveaxis(x, 0, -1)
+    pair = xp.moveaxis(x, 0, -1)
     if xp is np:
-        return np.ascontiguousarray(halves).view(aval.dtype).reshape(aval.shape)
-    return jax.lax.bitcast_convert_type(halves, aval.dtype)
-
-
-def shared(x: jax.Array, axes: tuple[str, ...]) -> jax.Array:
-    """Share `x`, which is zero on all devices but one. Floats go as bits, to keep -0.0."""
-    if not axes:
-        return x
-    if jnp.issubdtype(x.dtype, jnp.complexfloating):
-        return jax.lax.complex(shared(x.real, axes), shared(x.imag, axes))
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        bits = jax.lax.bitcast_convert_type(x, f"uint{jnp.finfo(x.dtype).bits}")
-        return jax.lax.bitcast_convert_type(shared(bits, axes), x.dtype)
-    # Collectives do not take the narrowest types on every platform.
-    wide = x if x.dtype.itemsize >= 4 else x.astype(jnp.int32)
-    return jax.lax.psum(wide, axes).astype(x.dtype)
+        return np.ascontiguousarray(pair).view(aval.dtype).reshape(aval.shape)
+    return jax.lax.bitcast_convert_type(pair, aval.dtype)

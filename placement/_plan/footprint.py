@@ -16,8 +16,8 @@ from jax.extend.core import JaxprEqn, Var
 from placement import _jaxprs
 from placement._compat import equations
 from placement._compat.tracing import Atom, Jaxpr
-from placement._passes import layers
 from placement._passes.ir import Block, HostSegment, Unit, await_p
+from placement._passes.streaming import layers
 
 # The bytes on one device, and those in host memory for it.
 Peak = tuple[int, int]
@@ -180,7 +180,7 @@ class _Estimator:
 
 def _keeps_buffers(segment: HostSegment) -> bool:
     """On a GPU, each host region has pinned buffers of its own, which it never frees."""
-    return segment.route == "compute_on" and segment.target.like_gpu
+    return segment.route == "compute_on" and segment.target.either.pins_region_buffers
 
 
 def _is_cheap(eqn: JaxprEqn) -> bool:

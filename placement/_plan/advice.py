@@ -8,10 +8,10 @@ from placement import _jaxprs
 from placement._compat import equations
 from placement._compat.equations import flops
 from placement._compat.tracing import array_type
-from placement._host import Body
+from placement._host.bodies import Body
 from placement._passes.ir import HostSegment, eqns_of
-from placement._plan.columns import count, human_bytes
-from placement._primitives import python_call
+from placement._primitives.definitions import python_call
+from placement._wording import count, human_bytes
 
 _HOT_LOOP = 100
 _MANY_OPERATIONS = 10

@@ -1,153 +1,19 @@
-"""`placement.plan`: partition a traced function as lowering would, and count what crosses."""
+"""Listing the segments of a partitioned program, and counting what crosses."""
 
 import collections
-import functools
 import math
-import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import jax
-import jax.extend.backend
 from jax.extend.core import JaxprEqn, Var
 
-from placement import _footprint, _jaxprs, _memory, _pytrees
-from placement._advice import Occurrence, Position, advise
-from placement._compat import equations, lowering, tracing
-from placement._compat.tracing import Atom, Jaxpr
-from placement._errors import PlacementError
-from placement._host.crossing import Supervisor
-from placement._options import Subject
-from placement._passes import Machine, partition, place
-from placement._passes.ir import Block, HostSegment, Scope, Unit, await_p, eqns_of
-from placement._plan import Plan, Segment
-from placement._plan.segment import Overlapped
-from placement._primitives import MARKS, Program, contents, inline_p, program_p
-from placement._targets import CHOICES, Name, Target
-
-_NUMBERS = (int, float, complex)
-
-
-def plan(fun: Callable[..., Any], *, target: Name | None = None) -> Callable[..., Plan]:
-    """A function with the arguments of `fun` that returns its `Plan`.
-
-    Shapes are enough: planning compiles nothing, and needs no accelerator. A jitted function
-    with marks is planned as it will run, and so is one that only wraps `placement.jit` functions,
-    such as `jax.grad(f)`. Any other is planned as `placement.jit(fun)`.
-
-    Args:
-        fun: Any function that JAX can trace.
-        target: `"cpu"`, `"gpu"` or `"tpu"`. By default, the one that `fun` rehearses, or else the
-            platform of the arguments.
-
-    Examples:
-        >>> import jax, jax.numpy as jnp, placement
-        >>> a = jax.ShapeDtypeStruct((8, 8), jnp.float32)
-        >>> plan = placement.plan(jnp.linalg.eigvals, target="tpu")(a)
-        >>> plan.crossings, plan.bytes_to_host
-        (1, 256)
-    """
-    subject = Subject("placement.plan", fun)
-    tracing.PLANS.require()
-    subject.require_choice("target", target, CHOICES)
-    bound: tuple[Any, ...] = ()
-    if isinstance(fun, types.MethodType) and isinstance(fun.__func__, jax.stages.Wrapped):
-        fun, bound = fun.__func__, (fun.__self__,)
-
-    def planned(*args: Any, **kwargs: Any) -> Plan:
-        with jax.disable_jit(False):
-            if isinstance(fun, jax.stages.Wrapped):
-                traced, is_ours = fun.trace(*bound, *args, **kwargs), hasattr(type(fun), "plan")
-                return _plan_of(traced, subject.name, target, plain_jit=not is_ours)
-            return _plan_of(_trace(fun, (args, kwargs)), subject.name, target, plain_jit=False)
-
-    return planned
-
-
-def _trace(fun: Callable[..., Any], arguments: Any) -> jax.stages.Traced:
-    """Python numbers are traced, as `jit` would, unless the function needs their values."""
-    found, tree = jax.tree.flatten(_memory.typed_by_memory(arguments))
-
-    def attempt(kinds: tuple[type, ...]) -> jax.stages.Traced:
-        dynamic = {
-            i: x for i, x in enumerate(found) if _pytrees.is_array(x) or isinstance(x, kinds)
-        }
-
-        def flat(traced: dict[int, Any]) -> list[Any]:
-            args, kwargs = tree.unflatten([traced.get(i, x) for i, x in enumerate(found)])
-            return _pytrees.split(fun(*args, **kwargs))[0]
-
-        return jax.jit(flat).trace(dynamic)
-
-    try:
-        return attempt((jax.ShapeDtypeStruct, *_NUMBERS))
-    except (TypeError, ValueError, IndexError, PlacementError):
-        if not any(isinstance(leaf, _NUMBERS) for leaf in found):
-            raise
-    return attempt((jax.ShapeDtypeStruct,))
-
-
-def _plan_of(traced: jax.stages.Traced, name: str, target: str | None, plain_jit: bool) -> Plan:
-    lowered = tracing.AsLowered(traced, lambda j: any(map(equations.is_on_ref, j.effects)))
-    jaxpr, platform = lowered.jaxpr, _platform(lowered.shardings)
-    named = Target.named(target, platform) if target else None
-    machine = Machine(
-        named.real if named else platform, lowered.device_count(), named, lowered.shardings
-    )
-    chosen = machine.target_of(jaxpr)
-    scope = Scope(function=name, supervisor=Supervisor())
-    outside = list(_outside_marks(jaxpr, scope, chosen.platform))
-    # Much of `jax.numpy` is jitted. Without marks, only automatic placement is of interest.
-    if plain_jit and contents(jaxpr).marks:
-        real = named or Target.resolve(platform)
-        for eqn, where in outside:
-            if real.needs_host(eqn):
-                place.require_movable(eqn, where, real)
-    elif any(eqn.primitive in MARKS or chosen.needs_host(eqn) for eqn, _ in outside):
-        program = Program(name, auto=True, rehearse=None, block=True)
-        jaxpr = _jaxprs.as_one_equation(jaxpr, program_p, program=program)
-    block = partition(jaxpr, machine)
-
-    split = [s is not None and not s.is_fully_replicated for s in lowered.shardings]
-    summary = _Summary({var for var, is_split in zip(block.invars, split) if is_split})
-    crossings, to_host, to_device = summary.add(block, Position(), set())
-    inside = contents(jaxpr)
-    device_bytes, host_bytes = _footprint.estimate(block, lowered.shardings, lowered.donated)
-    names = {name for segment in summary.segments for name in segment.primitives}
-    return Plan(
-        target=chosen.name,
-        segments=tuple(summary.segments),
-        crossings=crossings,
-        bytes_to_host=to_host,
-        bytes_to_device=to_device,
-        exact=summary.exact,
-        blocks=inside.blocks and not plain_jit and all(p.block for p in inside.programs[:1]),
-        advice=advise(summary.occurrences),
-        device_bytes=device_bytes,
-        host_bytes=host_bytes,
-        _function=name,
-        _other_crossings=tuple(name for name in equations.OTHER_CROSSINGS if name in names),
-    )
-
-
-def _platform(shardings: Sequence[jax.sharding.Sharding | None]) -> str:
-    for sharding in filter(None, shardings):
-        if not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-            return lowering.platform_of_client(next(iter(sharding.device_set)).client)
-    return lowering.platform_of_client(jax.extend.backend.get_backend())
-
-
-def _outside_marks(jaxpr: Jaxpr, scope: Scope, platform: str) -> Iterator[tuple[JaxprEqn, Scope]]:
-    """The equations that no mark or `compute_on` holds. Programs are left out, other marks not."""
-    waiting, seen = [(jaxpr, scope)], {jaxpr}
-    for jaxpr, scope in waiting:
-        for eqn in (eqn for eqn in jaxpr.eqns if eqn.primitive is not program_p):
-            yield eqn, scope
-            if eqn.primitive not in MARKS and eqn.primitive.name != equations.COMPUTE_ON:
-                inside = [body for body in equations.bodies(eqn, platform) if body not in seen]
-                waiting += [(body, scope.inside(eqn)) for body in inside]
-                seen.update(inside)
-
+from placement import _jaxprs
+from placement._compat import equations, tracing
+from placement._compat.tracing import Atom
+from placement._passes.ir import Block, HostSegment, Unit, await_p, eqns_of
+from placement._plan.advice import Occurrence, Position
+from placement._plan.segment import Segment
+from placement._primitives.definitions import MARKS, inline_p
 
 # Crossings, bytes to the host and bytes to the device.
 Totals = tuple[int, int, int]
@@ -167,7 +33,7 @@ def _names(eqns: Iterable[JaxprEqn]) -> tuple[str, ...]:
     return tuple(dict.fromkeys("python" if p in MARKS else p.name for p in found))
 
 
-class _Summary:
+class Summary:
     """Collects the segments of a partitioned program, in execution order.
 
     Args:
@@ -236,9 +102,11 @@ class _Summary:
         if beside:
             note = f"runs beside {', '.join(dict.fromkeys(beside))}"
             fields["reason"] = "; ".join(filter(None, [fields["reason"], note]))
-        kind = functools.partial(Overlapped, _is_awaited_later=overlaps, _beside=beside)
-        make = kind if overlaps or beside else Segment
-        self.segments.append(make(path="/".join(at.path), runs=runs, **fields))
+        path = "/".join(at.path)
+        segment = Segment(
+            path=path, runs=runs, _is_awaited_later=overlaps, _beside=beside, **fields
+        )
+        self.segments.append(segment)
         self.exact &= at.known or not any(per_run)
         return per_run[0] * at.times, per_run[1] * at.times, per_run[2] * at.times
 

@@ -1,35 +1,27 @@
 """Running a large region on host memory one *part* at a time.
 
 Left alone, the compiler starts on all leaves of an optimizer's update at once, and holds all their
-buffers on the device. So the region is split into its independent parts, and a barrier makes each
-part's inputs wait for the outputs of the part before.
+buffers on the device. So the region is split into its independent parts, which `chain` then orders.
 
 A reduction, such as a global norm, would tie all leaves together. So the region is first cut into
 *phases*, each of which ends with reductions whose results the next one needs. A large value that
 passes from one phase to another waits in host memory.
 """
 
-import collections
 import dataclasses
-import heapq
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import jax
 from jax.extend.core import JaxprEqn, Var
 
 from placement import _jaxprs
 from placement._compat import equations, tracing
-from placement._compat.tracing import Atom, Jaxpr, array_type
-from placement._passes import layers
-from placement._passes.ir import Block, DisjointSets, Part, Scope, Unit, eqns_of
-from placement._primitives import contents
-from placement._targets import Target
-
-# Work on smaller values, such as a step count or a bias, ties no parts together.
-LARGE_VALUE = 1 << 20
-# A part costs a crossing, so small ones are joined until they hold this much.
-LEAST_PART = 32 << 20
+from placement._compat.tracing import Atom, Jaxpr
+from placement._passes import schedule
+from placement._passes.ir import Block, DisjointSets, Part, Scope, Unit, eqns_of, inputs_of
+from placement._passes.streaming import limits
+from placement._primitives.contents import contents
+from placement._targets.target import Target
 
 
 def without_branches(eqn: JaxprEqn, scope: Scope) -> Jaxpr | None:
@@ -39,7 +31,7 @@ def without_branches(eqn: JaxprEqn, scope: Scope) -> Jaxpr | None:
     """
     if eqn.primitive.name != equations.COND or equations.depends_on_platform(eqn):
         return None
-    is_big = _jaxprs.total_bytes([*eqn.invars, *eqn.outvars]) >= 2 * LEAST_PART
+    is_big = _jaxprs.total_bytes([*eqn.invars, *eqn.outvars]) >= 2 * limits.LEAST_PART
     if not scope.on_host_memory or not (is_big or (scope.on_host and scope.devices > 1)):
         return None
     unmarked = Unit((eqn,), dataclasses.replace(scope, mark=None))
@@ -60,14 +52,14 @@ def in_parts(region: Block, target: Target) -> Sequence[Unit]:
     if not any(map(_jaxprs.is_transfer, eqns)) or region.units[0].scope.stacks_on_host:
         return region.units
     edges = [*_jaxprs.free_variables(eqns), *region.outvars]
-    is_big = _jaxprs.total_bytes(edges) >= 2 * LEAST_PART
+    is_big = _jaxprs.total_bytes(edges) >= 2 * limits.LEAST_PART
     if any(eqn.effects for eqn in eqns):
         note = "not streamed: it has an effect"
         return [unit.noting(note) for unit in region.units] if is_big else region.units
     live = set(_jaxprs.live(eqns, region.outvars, lambda _: False))
     region = region.with_units([unit for unit in region.units if not live.isdisjoint(unit.eqns)])
     largest = max((unit.largest_value for unit in region.units), default=0)
-    large = min(LARGE_VALUE, largest)
+    large = min(limits.LARGE_VALUE, largest)
     leaving = _leaving_the_host(region, large, target)
     stays_on_host = all(u.host for u in region.units) and not any(
         _on_device(x, large) for x in edges
@@ -85,7 +77,10 @@ def in_parts(region: Block, target: Target) -> Sequence[Unit]:
             place = Part(region, phase, number)
             units += [dataclasses.replace(unit, part=place) for unit in part]
         count = max(count, len(parts))
-    if count < 2 and sum(_jaxprs.nbytes(atom.aval) >= LEAST_PART for atom in region.outvars) > 3:
+    if (
+        count < 2
+        and sum(_jaxprs.nbytes(atom.aval) >= limits.LEAST_PART for atom in region.outvars) > 3
+    ):
         return [unit.noting("not streamed: its results depend on each other") for unit in units]
     return units
 
@@ -215,10 +210,16 @@ def _independent_parts(work: Sequence[Unit], wanted: set[Var]) -> list[list[Unit
         for other in before:
             groups.join(unit, other)
     parts: list[list[Unit]] = []
-    size = LEAST_PART
+    size = limits.LEAST_PART
     for group in groups.split(work):
-        edges = [*_reads(group), *(var for unit in group for var in unit.outputs if var in wanted)]
-        if size >= LEAST_PART or max(unit.largest_value for unit in group) >= layers.HUGE_VALUE:
+        edges = [
+            *inputs_of(group),
+            *(var for unit in group for var in unit.outputs if var in wanted),
+        ]
+        if (
+            size >= limits.LEAST_PART
+            or max(unit.largest_value for unit in group) >= limits.HUGE_VALUE
+        ):
             parts.append([])
             size = 0
         parts[-1] += group
@@ -228,152 +229,6 @@ def _independent_parts(work: Sequence[Unit], wanted: set[Var]) -> list[list[Unit
 
 
 def _by_side(part: list[Unit]) -> list[Unit]:
-    turn: dict[Unit, int] = {}
-    for unit, before in Block((), (), part).dependencies.items():
-        earliest = max((turn[other] for other in before), default=0)
-        turn[unit] = earliest + (earliest % 2 != (unit.host is not None))
+    before = Block((), (), part).dependencies
+    turn = schedule.earliest_turns(part, before, lambda unit: unit.host is not None)
     return sorted(part, key=turn.__getitem__)
-
-
-def chained(block: Block, shardings: layers.Shardings) -> Block:
-    """`block` with barriers between the parts of its streamed regions."""
-    regions: dict[object, list[Unit]] = {}
-    for unit in block.units:
-        if unit.part:
-            regions.setdefault(unit.part.region, []).append(unit)
-    if not regions:
-        return block
-    graph = _Graph(block)
-    runs = {members[0]: graph.claim(members) for members in regions.values()}
-    units: list[Unit] = []
-    delayed: _jaxprs.Names = {}
-    for unit in block.units:
-        if unit in runs:
-            units += _with_barriers(runs[unit], graph, delayed, shardings)
-        elif unit not in graph.claimed:
-            units.append(unit.renamed(delayed) if delayed else unit)
-    return Block(block.invars, [_jaxprs.read(atom, delayed) for atom in block.outvars], units)
-
-
-def _reads(work: Iterable[Unit]) -> list[Var]:
-    return _jaxprs.free_variables(eqns_of(work))
-
-
-def _is_cheap(unit: Unit) -> bool:
-    size = unit.largest_value
-    return not unit.host and size >= LARGE_VALUE and unit.is_glue(size)
-
-
-def _grows(unit: Unit) -> bool:
-    """Whether delaying an unmarked operation frees memory, as for a weight's gradient."""
-    eqn: JaxprEqn = unit.eqns[0]
-    if unit.host or unit.scope.mark or equations.subjaxprs(eqn) or eqn.effects:
-        return False
-    return _jaxprs.total_bytes(eqn.outvars) >= max(_jaxprs.total_bytes(eqn.invars), LARGE_VALUE)
-
-
-class _Graph:
-    """Who reads what in a block, and which units the streamed regions have claimed."""
-
-    def __init__(self, block: Block) -> None:
-        self._units, self._before = block.units, block.dependencies
-        self.index = {unit: i for i, unit in enumerate(block.units)}
-        self.results = set(_jaxprs.variables(block.outvars))
-        self.readers: dict[Var, list[Unit]] = collections.defaultdict(list)
-        for unit in block.units:
-            for var in unit.inputs:
-                self.readers[var].append(unit)
-        self.claimed: dict[Unit, Part | None] = {}
-
-    def claim(self, members: Sequence[Unit]) -> list[tuple[Part | None, list[Unit]]]:
-        """The work of one region in order, each part with the neighbours that only it needs."""
-        start, end = self.index[members[0]], self.index[members[-1]]
-        span = [unit for unit in self._units[start : end + 1] if unit not in self.claimed]
-        self.claimed.update((unit, unit.part) for unit in span)
-        runs = [(key, list(run)) for key, run in itertools.groupby(span, lambda unit: unit.part)]
-        parts = {key: run for key, run in runs if key}
-
-        # Producers, latest first: work whose results only one part reads.
-        waiting = [-self.index[other] for unit in members for other in self._before[unit]]
-        heapq.heapify(waiting)
-        while waiting:
-            unit = self._units[-heapq.heappop(waiting)]
-            if unit in self.claimed or unit.part or not self.results.isdisjoint(unit.outputs):
-                continue
-            if _is_cheap(unit) or _grows(unit):
-                readers = (reader for var in unit.outputs for reader in self.readers[var])
-                if self._joins(unit, readers, parts):
-                    for other in self._before[unit]:
-                        heapq.heappush(waiting, -self.index[other])
-
-        # Consumers, earliest first: cheap work that waits only for one part, such as an update.
-        waiting = sorted(self.index[r] for u in members for v in u.outputs for r in self.readers[v])
-        while waiting:
-            unit = self._units[heapq.heappop(waiting)]
-            if unit not in self.claimed and not unit.part and _is_cheap(unit):
-                makers = (other for other in self._before[unit] if self.index[other] >= start)
-                if self._joins(unit, makers, parts):
-                    for reader in (r for var in unit.outputs for r in self.readers[var]):
-                        heapq.heappush(waiting, self.index[reader])
-
-        # A backward pass yields the last layer's gradient first, and that one can then be freed.
-        def ready(run: list[Unit]) -> int:
-            makers = (other for unit in run for other in self._before[unit] if other not in run)
-            return max(
-                (self.index[u] for u in makers if u.largest_value >= LARGE_VALUE), default=-1
-            )
-
-        for run in parts.values():
-            run.sort(key=self.index.__getitem__)
-        phases = itertools.groupby(runs, lambda run: run[0] and run[0].phase + 1)
-        return [run for _, phase in phases for run in sorted(phase, key=lambda run: ready(run[1]))]
-
-    def _joins(self, unit: Unit, neighbours: Iterable[Unit], parts: dict[Part, list[Unit]]) -> bool:
-        """Put `unit` in a part, if all of its `neighbours` are in that one."""
-        owners = {self.claimed.get(neighbour) for neighbour in neighbours}
-        if len(owners) != 1 or (owner := owners.pop()) is None or owner not in parts:
-            return False
-        self.claimed[unit] = owner
-        parts[owner].append(unit)
-        return True
-
-
-def _with_barriers(
-    runs: Sequence[tuple[Part | None, list[Unit]]],
-    graph: _Graph,
-    delayed: _jaxprs.Names,
-    shardings: layers.Shardings,
-) -> list[Unit]:
-    """The runs in a chain. `delayed` gets the new names of results that have passed a barrier."""
-    chain: list[Unit] = []
-    done: list[Var] = []
-    count = sum(part is not None for part, _ in runs)
-    order = {unit: number for number, (_, run) in enumerate(runs) for unit in run}
-    end = max(graph.index[unit] for unit in order if unit.part)
-    for number, (part, run) in enumerate(runs):
-        if part is None:
-            chain += [unit.renamed(delayed) for unit in run]
-            continue
-
-        def is_read_later(var: Var, number: int = number) -> bool:
-            readers = graph.readers[var]
-            later = (order[r] > number if r in order else graph.index[r] > end for r in readers)
-            return var in graph.results or any(later)
-
-        wanted = [var for unit in run for var in unit.outputs if is_read_later(var)]
-        spent = [var for var in _reads(run) if not is_read_later(var)]
-        run = layers.by_layer(run, wanted, spent, shardings)
-        # Scalars, such as a step count, are shared by all parts, and so would tie them together.
-        reads = [var for var in _reads(run) if array_type(var).shape] or _reads(run)
-        names = {var: delayed[var] for var in _reads(run) if var in delayed}
-        if done and reads:
-            held = list(dict.fromkeys((*done, *reads)))
-            sources, released = [delayed.get(var, var) for var in held], _jaxprs.fresh(held)
-            barrier = equations.barrier(sources, released, run[0].eqns[0])
-            chain.append(Unit((barrier,), dataclasses.replace(run[0].scope, mark=None)))
-            names.update(zip(held, released))
-            delayed.update((var, names[var]) for var in done)
-        run = [dataclasses.replace(unit.renamed(names), part=None) for unit in run]
-        chain += [unit.noting(f"streamed in {count} parts") for unit in run] if count > 1 else run
-        done = wanted
-    return chain

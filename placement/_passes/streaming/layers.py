@@ -17,27 +17,15 @@ from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 from placement import _jaxprs
 from placement._compat import equations, tracing
 from placement._compat.tracing import Atom, Jaxpr, array_type
-from placement._passes.ir import Block, Unit, eqns_of
-from placement._primitives import inline_p
-
-# How the arguments of the program are sharded, as far as that is known.
-Shardings = Mapping[Var, jax.NamedSharding]
-# Up to this size on each device, a stack is not worth a loop. Host work has the higher limit, since
-# its loop moves more data.
-HUGE_VALUE, HUGE_FOR_HOST = 256 << 20, 1 << 30
-_LEAST_LAYER = 1 << 20
+from placement._passes.ir import Block, Shardings, Unit, eqns_of, inputs_of
+from placement._passes.streaming import limits
+from placement._primitives.definitions import inline_p
 
 # One layer of a stack, and the stack with one layer replaced. Unlike JAX's own operations, they
 # take a stack in host memory together with an index in device memory.
 layer_p, with_layer_p = Primitive("read_layer"), Primitive("write_layer")
 layer_p.def_abstract_eval(lambda stack, _: stack.update(shape=(1, *stack.shape[1:])))
 with_layer_p.def_abstract_eval(lambda stack, _, __: stack)
-
-
-def passed_in(shardings: Shardings, operands: Sequence[Atom], invars: Sequence[Var]) -> Shardings:
-    """The known shardings of the inputs of a jaxpr that is called on `operands`."""
-    pairs = zip(operands, invars) if shardings else ()
-    return {var: shardings[x] for x, var in pairs if isinstance(x, Var) and x in shardings}
 
 
 def by_layer(
@@ -51,31 +39,56 @@ def by_layer(
         spent: Those of its inputs that no later work reads.
         shardings: With several devices, a stack must be known not to be split by layer.
     """
-    eqns, has_host_work = eqns_of(part), any(unit.host for unit in part)
-    stack = max((atom for eqn in eqns for atom in (*eqn.invars, *eqn.outvars)), key=_size)
-    is_huge = _size(stack) // part[0].scope.devices >= (
-        HUGE_FOR_HOST if has_host_work else HUGE_VALUE
-    )
-    is_stack = len(getattr(stack.aval, "shape", ())) >= 3
-    if not is_huge or not is_stack or not (has_host_work or any(map(_jaxprs.is_transfer, eqns))):
+    eqns = eqns_of(part)
+    stack = max(_values(eqns), key=_size)
+    if not _is_worth_a_loop(part, stack):
         return part
-    if obstacle := _obstacle(part, stack, shardings):
+    obstacle = _obstacle(part, stack, shardings)
+    if obstacle:
         return [unit.noting(f"not streamed by layer: {obstacle}") for unit in part]
     count = array_type(stack).shape[0]
 
     # A stack that is too small to slice moves whole, before or after the loop.
     before, inside, after = [], [], []
+    for unit in _with_stores_apart(part):
+        is_move = not unit.host and _jaxprs.is_transfer(unit.eqns[0])
+        if not is_move or _is_sliceable(unit.outputs[0], count):
+            inside.append(unit)
+        elif _is_store(unit.eqns[0]):
+            after.append(unit)
+        else:
+            before.append(unit)
+    if not inside:
+        return part
+    later = {*wanted, *inputs_of(after)}
+    return [*before, *_loop(inside, count, later, spent), *after]
+
+
+def _values(eqns: Sequence[JaxprEqn]) -> list[Atom]:
+    return [atom for eqn in eqns for atom in (*eqn.invars, *eqn.outvars)]
+
+
+def _is_worth_a_loop(part: Sequence[Unit], stack: Atom) -> bool:
+    if len(getattr(stack.aval, "shape", ())) < 3:
+        return False
+    size = _size(stack) // part[0].scope.devices
+    if any(unit.host for unit in part):
+        return size >= limits.HUGE_FOR_HOST
+    return size >= limits.HUGE_VALUE and any(map(_jaxprs.is_transfer, eqns_of(part)))
+
+
+def _with_stores_apart(part: Sequence[Unit]) -> list[Unit]:
+    """`part`, with each store of host work as a unit on the device, which that result passes."""
+    units = []
     for unit in part:
-        work = [eqn for eqn in unit.eqns if not (unit.host and _is_store(eqn))]
-        moves = [Unit((eqn,), unit.scope) for eqn in unit.eqns if eqn not in work]
-        for piece in [dataclasses.replace(unit, eqns=work)] * bool(work) + moves:
-            is_move = not piece.host and _jaxprs.is_transfer(piece.eqns[0])
-            if is_move and not _is_sliceable(piece.outputs[0], count):
-                (after if _is_store(piece.eqns[0]) else before).append(piece)
-            else:
-                inside.append(piece)
-    later = {*wanted, *_jaxprs.free_variables(eqns_of(after))}
-    return [*before, *_loop(inside, count, later, spent), *after] if inside else part
+        if not unit.host:
+            units.append(unit)
+            continue
+        work = [eqn for eqn in unit.eqns if not _is_store(eqn)]
+        if work:
+            units.append(dataclasses.replace(unit, eqns=work))
+        units += [Unit((eqn,), unit.scope) for eqn in unit.eqns if _is_store(eqn)]
+    return units
 
 
 def _is_store(eqn: JaxprEqn) -> bool:
@@ -96,28 +109,59 @@ def _obstacle(part: Sequence[Unit], stack: Atom, shardings: Shardings) -> str:
         known = [x.spec for var, x in shardings.items() if array_type(var).shape == shape]
         if not known or any(spec and spec[0] for spec in known):
             return "the stack may be sharded by layer"
-    made: dict[Var, JaxprEqn] = {}
+    makers: dict[Var, JaxprEqn] = {}
     for eqn in eqns_of(part):
-        found = equations.by_first_axis(eqn, shape[0])
-        reads = [
-            (x, y) for x, y in zip(eqn.invars, found[0] if found else ()) if isinstance(x, Var)
-        ]
-        # What the loop computes exists only by layer, and a sum over layers only after it.
-        if not found or any(
-            x in made and (not y or equations.reduces_first_axis(made[x])) for x, y in reads
-        ):
-            return f"{eqn.primitive.name} mixes the layers"
-        if any(x in made and _is_store(made[x]) for x, _ in reads):
+        problem = _problem_with(eqn, shape[0], makers)
+        if problem:
+            return problem
+        makers.update(dict.fromkeys(eqn.outvars, eqn))
+    return ""
+
+
+def _problem_with(eqn: JaxprEqn, count: int, makers: Mapping[Var, JaxprEqn]) -> str:
+    """Why `eqn` is not known to give the same values layer by layer, or nothing."""
+    name = eqn.primitive.name
+    layered = equations.by_first_axis(eqn, count)
+    if layered is None:
+        return f"{name} mixes the layers"
+    known_types = limits.VALUE_TYPES
+    if equations.reduces_first_axis(eqn):
+        known_types = limits.REDUCIBLE_TYPES
+    unknown = limits.first_unknown_type(_values([eqn]), known_types)
+    if unknown:
+        return f"{name} on {unknown} is not known to be safe"
+    for operand, is_sliced in zip(eqn.invars, layered.is_sliced):
+        if not isinstance(operand, Var) or operand not in makers:
+            continue
+        # What the loop computes exists only by layer, and a sum over layers only after the loop.
+        if not is_sliced or equations.reduces_first_axis(makers[operand]):
+            return f"{name} mixes the layers"
+        if _is_store(makers[operand]):
             return "it reads back what it has stored in host memory"
-        made.update(dict.fromkeys(eqn.outvars, eqn))
     return ""
 
 
 def _is_sliceable(atom: Atom, count: int) -> bool:
     """Whether one layer is worth moving between the memories, and every compiler can do that."""
     shape = array_type(atom).shape
-    is_tiled = len(shape) >= 3 and shape[0] == count > 1 and not (shape[-2] % 8 or shape[-1] % 128)
-    return is_tiled and _size(atom) // count >= _LEAST_LAYER
+    if len(shape) < 3 or shape[0] != count or count < 2:
+        return False
+    return limits.is_whole_tiles(shape) and _size(atom) // count >= limits.LEAST_LAYER
+
+
+def _operands(eqns: Sequence[JaxprEqn], count: int, sliced: bool) -> list[Var]:
+    """The variables that `eqns` read one layer of, or else those that they read whole."""
+    found = []
+    for eqn in eqns:
+        pairs = zip(eqn.invars, _layered(eqn, count).is_sliced)
+        found += _jaxprs.variables(atom for atom, is_sliced in pairs if is_sliced == sliced)
+    return found
+
+
+def _layered(eqn: JaxprEqn, count: int) -> equations.Layered:
+    layered = equations.by_first_axis(eqn, count)
+    assert layered is not None, "`_obstacle` has checked each equation"
+    return layered
 
 
 def _loop(work: list[Unit], count: int, later: set[Var], spent: Sequence[Var]) -> list[Unit]:
@@ -125,11 +169,13 @@ def _loop(work: list[Unit], count: int, later: set[Var], spent: Sequence[Var]) -
     inputs = _jaxprs.free_variables(eqns)
     outputs = [var for eqn in eqns for var in eqn.outvars if var in later]
     partial = {eqn.outvars[0]: eqn for eqn in eqns if equations.reduces_first_axis(eqn)}
-    reused = _reused(
-        eqns, [v for v in outputs if v not in partial], [v for v in spent if v in inputs]
-    )
+    # Every step needs all of an input that is read whole, so no result may be written over that.
+    read_whole = set(_operands(eqns, count, sliced=False))
+    free = [var for var in spent if var in inputs and var not in read_whole]
+    reused = _reused(eqns, [var for var in outputs if var not in partial], free)
     stacked = [var for var in outputs if var not in reused]
     stores = {eqn.outvars[0]: eqn.invars[0] for eqn in filter(_is_store, eqns)}
+    needed = later.union(*(unit.inputs for unit in work))
     host_work: dict[Jaxpr, Unit] = {}
 
     def loop(*operands: jax.Array) -> list[jax.Array]:
@@ -140,9 +186,7 @@ def _loop(work: list[Unit], count: int, later: set[Var], spent: Sequence[Var]) -
             layer = _Layer(count, index, {**given, **dict(zip(reused.values(), kept))})
             for unit in work:
                 if unit.host:
-                    host_work[layer.run_on_host(unit, later.union(*(u.inputs for u in work)))] = (
-                        unit
-                    )
+                    host_work[layer.run_on_host(unit, needed)] = unit
                 elif not _is_store(unit.eqns[0]):
                     layer.run(unit.eqns[0])
 
@@ -196,20 +240,17 @@ class _Layer:
         return self.values[atom] if is_sliced else self.stacks[atom]
 
     def run(self, eqn: JaxprEqn) -> None:
-        found = equations.by_first_axis(eqn, self.count)
-        assert found is not None
-        outs = eqn.primitive.bind(*map(self.read, eqn.invars, found[0]), **found[1])
+        layered = _layered(eqn, self.count)
+        operands = map(self.read, eqn.invars, layered.is_sliced)
+        outs = eqn.primitive.bind(*operands, **layered.params)
         self.values.update(zip(eqn.outvars, outs if eqn.primitive.multiple_results else [outs]))
 
     def run_on_host(self, unit: Unit, wanted: set[Var]) -> Jaxpr:
         """Run `unit` as one call, whose jaxpr is returned. It slices host memory for itself."""
         inputs, outputs = unit.inputs, [var for var in unit.outputs if var in wanted]
-        for eqn in unit.eqns:
-            for atom, is_sliced in zip(
-                eqn.invars, (equations.by_first_axis(eqn, self.count) or [()])[0]
-            ):
-                if is_sliced and atom in inputs and not _jaxprs.in_host_memory(atom.aval):
-                    self.read(atom, True)
+        for var in _operands(unit.eqns, self.count, sliced=True):
+            if var in inputs and not _jaxprs.in_host_memory(var.aval):
+                self.read(var, True)
         sliced = {var: self.values[var] for var in inputs if var in self.values}
         whole = {var: self.stacks[var] for var in inputs if var in self.stacks}
 

@@ -153,7 +153,7 @@ class _Moving(jax.core.Trace):
     process_custom_jvp_call = process_custom_vjp_call = _call_without_rules  # pyright: ignore
 
 
-class Confinement:
+class Isolation:
     """Makes JAX operations run eagerly on one device, with given settings and outside any mesh.
 
     Args:
@@ -166,7 +166,7 @@ class Confinement:
         self._trace: Any = _Moving(device) if moving else EVAL_TRACE
 
     def around(self, fun: Function) -> Function:
-        """`fun`, confined. The thread's own state is restored after each call."""
+        """`fun`, isolated. The thread's own state is restored after each call."""
         overrides = [(jax.default_device, self._device), *self._settings.by_state()]
         if _SWAPS.missing:
             return _managing(overrides, _outside_any_mesh(self._trace, fun))
@@ -218,7 +218,7 @@ def _restorer_by_managers() -> Callable[[], None]:
     saved = [(state, state.value) for state in (*context.CARRIED, jax.default_device)]
 
     def restore() -> None:
-        # These managers are entered and never left. Those of the confinement undo them all.
+        # These managers are entered and never left. Those of the isolation undo them all.
         for state, value in saved:
             state(value).__enter__()
         _mesh_unset()

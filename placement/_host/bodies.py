@@ -1,0 +1,298 @@
+"""`Body` and `Call`: a marked Python function, and one call of it or of a derivative rule."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from placement import _source
+from placement._compat.context import Settings
+from placement._compat.tracing import PyTreeDef, weakly_cached
+from placement._errors import PlacementError
+from placement._pytrees import Skeleton
+
+T = TypeVar("T")
+Type = jax.ShapeDtypeStruct
+# Host work as a function from flat NumPy arrays to a tuple of them.
+Step = Callable[..., tuple[np.ndarray, ...]]
+
+DenseRule = Callable[..., Any] | Literal["finite_difference"] | None
+
+# The most values that the dense derivatives of one call may have.
+DENSE_LIMIT = 2**25
+NO_SECOND_DERIVATIVE = (
+    "is differentiated twice, but it has only first derivatives. Pass `hessian=` or "
+    '`hessian="finite_difference"`, or write the rule in JAX around the body, with '
+    "`jax.custom_jvp` or `jax.lax.custom_linear_solve`."
+)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Body:
+    """What `on_host.python` or `on_host.effect` says about a function.
+
+    Attributes:
+        effect: `None` for a function of its arguments.
+        line: Where the mark was applied.
+        close_bars: Set if it draws progress bars. It closes those that a failed call left open.
+    """
+
+    fun: Callable[..., Any]
+    name: str
+    line: str
+    effect: Literal["exact", "inexact"] | None = None
+    vectorized: bool | Literal["expand_dims"] = False
+    jvp: Callable[..., Any] | None = None
+    vjp: Callable[..., Any] | None = None
+    jacobian: DenseRule = None
+    hessian: DenseRule = None
+    argnums: int | tuple[int, ...] = 0
+    workers: int = 1
+    pullbacks: int | None = None
+    timeout: float | None = None
+    background: bool = False
+    close_bars: Callable[[], None] | None = None
+
+    @property
+    def is_queued(self) -> bool:
+        """Whether it is a background effect, whose calls go through a queue."""
+        return self.background and self.effect is not None
+
+    @property
+    def dense_order(self) -> int:
+        """The highest derivative that it has in dense form."""
+        return 2 if self.hessian is not None else int(self.jacobian is not None)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One enclosing `vmap`.
+
+    Attributes:
+        mapped: Which operands have it as a leading axis.
+        summed: The primals whose cotangents the host sums over it.
+    """
+
+    size: int
+    mapped: tuple[bool, ...]
+    summed: frozenset[int] = frozenset()
+
+
+@weakly_cached
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Call:
+    """One call of a body or of a derivative rule. Types are those of one element of the batch.
+
+    | `kind`      | Operands                      | Results                       |
+    | ----------- | ----------------------------- | ----------------------------- |
+    | `value`     | primals                       | outputs, [handle]             |
+    | `joint`     | primals, tangents             | outputs, tangents of outputs  |
+    | `tangent`   | primals, [handle], tangents   | tangents of outputs           |
+    | `cotangent` | primals, [handle], cotangents | cotangents of primals         |
+    | `dense`     | primals                       | outputs, Jacobian, [Hessian]  |
+
+    Attributes:
+        arguments: The pair `(args, kwargs)` without its arrays, which are the primals.
+        result_tree: The declared structure. `None` if whatever the body returns is ignored.
+        settings: The caller's, which the body sees on whatever thread it runs.
+        handle: Whether the optional handle of a stored pullback is present.
+        order: The highest derivative among the results of a `dense` call.
+        active_in: Which primals have a tangent or a cotangent.
+        active_out: Which outputs have one.
+        batch: The enclosing `vmap`s, outermost first. A result has in front those that it is not
+            summed over.
+    """
+
+    body: Body
+    arguments: Skeleton
+    in_types: tuple[Type, ...]
+    result_tree: PyTreeDef | None
+    out_types: tuple[Type, ...]
+    settings: Settings
+    kind: Literal["value", "joint", "tangent", "cotangent", "dense"] = "value"
+    order: int = 0
+    handle: bool = False
+    active_in: tuple[int, ...] = ()
+    active_out: tuple[int, ...] = ()
+    batch: tuple[Axis, ...] = ()
+
+    @functools.cached_property
+    def prepared(self) -> dict[Hashable, Any]:
+        """What its eager runs have set up. That refers to it, so no weak table could hold it."""
+        return {}
+
+    def __repr__(self) -> str:
+        return self.body.name if self.kind == "value" else f"{self.body.name}:{self.kind}"
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.batch)
+
+    @property
+    def multiplies_by_jacobian(self) -> bool:
+        """Whether it is a linear call for which the body has no `jvp=` or `vjp=`."""
+        if self.kind == "tangent":
+            return self.body.jvp is None
+        return self.kind == "cotangent" and self.body.vjp is None
+
+    def is_summed(self, result: int, axis: Axis) -> bool:
+        return self.kind == "cotangent" and self.active_in[result] in axis.summed
+
+    def result_batch(self, result: int) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.batch if not self.is_summed(result, axis))
+
+    def stays_shared(self, operand: int, axis: Axis) -> bool:
+        """Whether a vectorized body gets size 1 on `axis`, for an operand that does not have it."""
+        if self.body.vectorized != "expand_dims":
+            return False
+        if self.kind == "joint" or (self.kind == "tangent" and self.body.jvp):
+            return True
+        # A derivative for each element needs an argument for each element.
+        is_primal = operand < len(self.in_types)
+        by_rule = self.kind == "cotangent" or (self.kind == "value" and self.handle)
+        is_summed = by_rule and self.body.vjp is not None and operand in axis.summed
+        return is_primal and (is_summed or operand not in self.active_in)
+
+    @property
+    def inexact_outputs(self) -> tuple[int, ...]:
+        return tuple(
+            i for i, t in enumerate(self.out_types) if jnp.issubdtype(t.dtype, jnp.inexact)
+        )
+
+    def blocks(self, order: int) -> list[tuple[int, ...]]:
+        """The blocks of a dense derivative: for each, an output and the primals that it is by."""
+        return list(itertools.product(self.active_out, *[self.active_in] * order))
+
+    @property
+    def levels(self) -> list[tuple[int, ...]]:
+        """The outputs and the blocks that a `dense` call returns."""
+        blocks = (block for order in range(self.order) for block in self.blocks(order + 1))
+        return [*((i,) for i in range(len(self.out_types))), *blocks]
+
+    def block_type(self, output: int, *primals: int) -> Type:
+        types = [self.out_types[output], *(self.in_types[i] for i in primals)]
+        if not primals:
+            return types[0]
+        dtype = jnp.result_type(np.float32, *(t.dtype for t in types if t.dtype.itemsize > 2))
+        return Type(tuple(n for t in types for n in t.shape), dtype)
+
+    @property
+    def covered(self) -> tuple[PyTreeDef, list[int]]:
+        """The structure of the arguments that `argnums` names, and the slots of their leaves."""
+        positional, argnums = self.arguments.tree.children()[0], self.body.argnums
+        slots = positional.unflatten(range(positional.num_leaves))
+        try:
+            chosen = (
+                slots[argnums] if isinstance(argnums, int) else tuple(slots[i] for i in argnums)
+            )
+        except IndexError:
+            raise self.error(
+                f"has `argnums={argnums}`, but got {len(slots)} positional arguments. Pass those "
+                "arguments by position, or correct `argnums`."
+            ) from None
+        return jax.tree.structure(chosen), jax.tree.leaves(chosen)
+
+    def covers(self, primals: Sequence[int]) -> bool:
+        """Whether the dense rules give derivatives by these primals."""
+        slots = self.covered[1] if self.body.dense_order else ()
+        return all(self.arguments.slots[i] in slots for i in primals)
+
+    @property
+    def result_types(self) -> tuple[Type, ...]:
+        if self.kind == "dense":
+            return tuple(itertools.starmap(self.block_type, self.levels))
+        tangents = tuple(self.out_types[i] for i in self.active_out)
+        if self.kind == "value":
+            words = 3 + 2 * len(self.inexact_outputs)  # As `pullbacks` lays them out.
+            return (*self.out_types, Type((words,), np.uint32)) if self.handle else self.out_types
+        if self.kind == "cotangent":
+            return tuple(self.in_types[i] for i in self.active_in)
+        return tangents if self.kind == "tangent" else self.out_types + tangents
+
+    def split(self, operands: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
+        """The primals, the handle if there is one, and the tangents or cotangents."""
+        count = len(self.in_types)
+        end = count + (self.handle and self.kind != "value")
+        return operands[:count], operands[count:end], operands[end:]
+
+    def with_operands(self, sources: Sequence[int | None], **changes: Any) -> Self:
+        """A related call whose operands are batched like those at `sources`, or fully if `None`."""
+        batch = tuple(
+            Axis(axis.size, tuple(source is None or axis.mapped[source] for source in sources))
+            for axis in self.batch
+        )
+        return dataclasses.replace(self, batch=batch, **changes)
+
+    def summing(self, primals: Sequence[int], like: "Call", operands: Sequence[int]) -> Self:
+        """This call, summing each of `primals` where `like` shares the matching operand."""
+        batch = tuple(
+            Axis(
+                a.size, a.mapped, frozenset(i for i, o in zip(primals, operands) if not b.mapped[o])
+            )
+            for a, b in zip(self.batch, like.batch)
+        )
+        return dataclasses.replace(self, batch=batch)
+
+    def error(self, problem: str, line: str = "") -> PlacementError:
+        return PlacementError(
+            f"{_source.describe(self.body.name, line or self.body.line)} {problem}"
+        )
+
+    def require_rule(self, line: str = "") -> None:
+        """Raise unless the body has the derivative rule that this call runs."""
+        if self.kind == "value":
+            return
+        is_reverse = self.kind == "cotangent"
+        has_own = self.kind != "dense" and (self.body.vjp if is_reverse else self.body.jvp)
+        if not has_own and not self.body.dense_order:
+            mode, rule = ("reverse", "vjp") if is_reverse else ("forward", "jvp")
+            raise self.error(
+                f"is differentiated in {mode} mode, but JAX cannot see into a Python body. Pass "
+                f'`{rule}=`, `jacobian=` or `jacobian="finite_difference"` to `on_host.python`, '
+                f"wrap it in `jax.custom_{rule}`, or call it on `jax.lax.stop_gradient` of its "
+                "arguments.",
+                line,
+            )
+        positional = self.arguments.tree.children()[0].num_leaves
+        if any(self.arguments.slots[i] >= positional for i in self.active_in):
+            raise self.error(
+                "is differentiated with respect to a keyword argument, but its rules cover only "
+                "the positional ones. Pass that argument by position.",
+                line,
+            )
+        if not has_own and (problem := self._dense_problem(max(self.order, 1))):
+            raise self.error(problem, line)
+
+    def _dense_problem(self, order: int) -> str:
+        if order > 2:
+            return (
+                "is differentiated three times, but `hessian=` is the highest rule. Write the rule "
+                "in JAX around the body, with `jax.custom_jvp`."
+            )
+        if order > self.body.dense_order:
+            return NO_SECOND_DERIVATIVE
+        if not self.covers(self.active_in):
+            return (
+                f"is differentiated with respect to an argument that `argnums={self.body.argnums}` "
+                "does not cover. Add that argument to `argnums`, or pass it through "
+                "`jax.lax.stop_gradient`."
+            )
+        if any(self.in_types[i].dtype.kind == "c" for i in self.active_in):
+            return (
+                "is differentiated with respect to a complex argument, which a dense derivative "
+                "cannot describe. Pass `jvp=` or `vjp=`, or split it into two real arguments."
+            )
+        size = sum(math.prod(self.block_type(*block).shape) for block in self.blocks(order))
+        if size > DENSE_LIMIT:
+            return (
+                f"would need a dense {('Jacobian', 'Hessian')[order - 1]} of {size:,} values, and "
+                f"the limit is {DENSE_LIMIT:,}. Pass `vjp=` or `jvp=`, which need no matrix."
+            )
+        return ""

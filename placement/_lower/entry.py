@@ -1,0 +1,148 @@
+"""The lowering rule of every mark: partition it, and lower the segments. Importing registers it.
+
+A lone mark sees only its own equation. Where the code around it must change too, its rule has JAX
+start the module again, with all of that in one equation of ours.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Effects, JaxprEqn, Literal, Primitive, Var
+from jax.extend.mlir import ir
+from jax.extend.source_info_util import SourceInfo, new_name_stack
+from jax.interpreters import mlir
+
+from placement import _jaxprs
+from placement._compat import context, equations, lowering, tracing, wrappers
+from placement._compat.effects import ORDERED
+from placement._compat.lowering import Context, Values
+from placement._compat.tracing import Jaxpr
+from placement._lower import background, flag, repairs
+from placement._passes.ir import Block, Unit
+from placement._passes.partition import Machine, check_around_marks, partition
+from placement._passes.streaming import layers
+from placement._primitives.definitions import MARKS, hide_effects_p, inline_p
+
+
+def _emit(block: Block) -> Jaxpr:
+    """The closed jaxpr of a partitioned block, with one equation for each host segment."""
+    done: dict[Block, Jaxpr] = {}
+    return _closed(block, done)
+
+
+def _closed(block: Block, done: dict[Block, Jaxpr]) -> Jaxpr:
+    if block not in done:
+        eqns = [_equation(unit, done) for unit in block.units]
+        eqns, outvars = background.lowerable(eqns, block.outvars)
+        done[block] = _jaxprs.with_constants(block.invars, outvars, eqns)
+    return done[block]
+
+
+def _equation(unit: Unit, done: dict[Block, Jaxpr]) -> JaxprEqn:
+    (eqn,) = unit.eqns
+    if unit.blocks:
+        pairs = zip(unit.blocks, equations.subjaxprs(eqn))
+        inside = [_nested(_closed(block, done), like, eqn) for block, like in pairs]
+        return equations.with_subjaxprs(eqn, inside)
+    return eqn
+
+
+def _nested(jaxpr: Jaxpr, like: Jaxpr, outer: JaxprEqn) -> Jaxpr:
+    consts = tracing.constants(jaxpr)
+    takes_consts = outer.primitive is inline_p or tracing.constants(like)
+    if takes_consts or (not consts and type(like) is type(jaxpr)):
+        return jaxpr
+    # Some primitives take no constants in their jaxprs, so each is defined by an equation.
+    defined = [equations.copy(Literal(x, var.aval), var, outer) for var, x in consts.items()]
+    return tracing.build(jaxpr.invars, jaxpr.outvars, [*defined, *jaxpr.eqns], like=like)
+
+
+def _machine(ctx: Context, arguments: Sequence[jax.sharding.Sharding | None] = ()) -> Machine:
+    return Machine(lowering.platform_of(ctx), lowering.automatic_devices(ctx), None, arguments)
+
+
+def _shardings_of_operands() -> list[jax.sharding.Sharding | None]:
+    """Those of the operands of the module's one equation."""
+    module = wrappers.current_module()
+    known = dict(zip(reversed(module.jaxpr.invars), reversed(module.shardings)))
+    return [known.get(x) if isinstance(x, Var) else None for x in module.jaxpr.eqns[0].invars]
+
+
+def _lower_mark(primitive: Primitive, ctx: Context, *args: ir.Value, **params: Any) -> Values:
+    repairs.ask_for_those_needed(ctx)
+    effects = primitive.abstract_eval(*ctx.avals_in, **params)[1]
+    rule = functools.partial(_lower_for_one_platform, primitive, params, effects)
+    with context.standard_promotion():
+        return lowering.per_platform(rule, ctx, effects, args)
+
+
+def _lower_for_one_platform(
+    primitive: Primitive, params: dict[str, Any], effects: Effects, ctx: Context, *args: ir.Value
+) -> Values:
+    invars, outvars = [Var(a) for a in ctx.avals_in], [Var(a) for a in ctx.avals_out]
+    source = SourceInfo(ctx.traceback, new_name_stack())
+    mark = JaxprEqn([*invars], outvars, primitive, params, effects, source, ctx.jaxpr_eqn_ctx)
+    module, count = wrappers.current_module(), lowering.device_count(ctx)
+    outermost = [eqn.primitive for eqn in module.jaxpr.eqns[:2]]
+    is_whole = outermost == [primitive] and len(module.jaxpr.eqns[0].invars) == len(args)
+    machine = _machine(ctx, _shardings_of_operands() if is_whole else ())
+    (block,) = partition(_jaxprs.only(mark), machine).units[0].blocks
+    jaxpr = _emit(block)
+
+    callbacks = [segment for segment in block.segments() if segment.route == "callback"]
+    if is_whole and callbacks:
+        jaxpr = flag.carried(jaxpr, count, machine.platform)
+    elif not is_whole and outermost != [_module_p]:
+        changes_others = not module.examined and check_around_marks(module.jaxpr, machine)
+        module.examined = True
+        # A failure on several devices or on an accelerator may have to pass through the code
+        # around the mark.
+        may_need_flag = any(
+            count > 1 or s.target.either.is_accelerator or s.background for s in callbacks
+        )
+        may_need_flag |= ORDERED in module.jaxpr.effects and flag.has_loose_body(callbacks)
+        # To slice an array in host memory shard by shard, a mark must know how that is sharded.
+        needs_shardings = count > 1 and any(map(_jaxprs.in_host_memory, ctx.avals_in))
+        if (changes_others or may_need_flag or needs_shardings) and not lowering.is_export(ctx):
+            wrappers.restart(_jaxprs.as_one_equation(module.jaxpr, _module_p))
+    return lowering.lower_jaxpr(ctx, jaxpr, args)
+
+
+def _lower_module(ctx: Context, *args: ir.Value, call_jaxpr: Jaxpr) -> Values:
+    repairs.ask_for_those_needed(ctx)
+    machine = _machine(ctx, _shardings_of_operands())
+    jaxpr = _emit(partition(call_jaxpr, machine))
+    with context.standard_promotion():
+        jaxpr = flag.carried(jaxpr, lowering.device_count(ctx), machine.platform)
+        return lowering.lower_jaxpr(ctx, jaxpr, args)
+
+
+def _lower_hidden_effects(ctx: Context, *args: ir.Value, call_jaxpr: Jaxpr) -> Values:
+    return lowering.with_own_token(
+        ctx, lambda ctx: _lower_module(ctx, *args, call_jaxpr=call_jaxpr)
+    )
+
+
+def _lower_untyped(
+    operation: Callable[..., list[jax.Array]], ctx: Context, *args: ir.Value
+) -> Values:
+    return lowering.lower_untyped(ctx, operation, args)
+
+
+_UNWRAPPED: dict[str, Any] = {"allow_negative_indices": False}
+_module_p = _jaxprs.primitive("module", _lower_module)  # Holds the jaxpr of a whole module.
+mlir.register_lowering(hide_effects_p, _lower_hidden_effects, cacheable=False)
+for _primitive in MARKS:
+    mlir.register_lowering(_primitive, functools.partial(_lower_mark, _primitive), cacheable=False)
+for _primitive, _operation in (
+    (layers.layer_p, lambda x, i: [jax.lax.dynamic_slice_in_dim(x, i, 1, **_UNWRAPPED)]),
+    (
+        layers.with_layer_p,
+        lambda x, y, i: [jax.lax.dynamic_update_slice_in_dim(x, y, i, 0, **_UNWRAPPED)],
+    ),
+):
+    mlir.register_lowering(
+        _primitive, functools.partial(_lower_untyped, _operation), cacheable=False
+    )

@@ -1,0 +1,131 @@
+"""`partition`: a jaxpr and a machine in, segments with routes and reasons out.
+
+Plans and lowering both call it, and it needs no device. It leaves unmarked code as it is, and runs
+the passes of `sequence` on each outermost mark.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+from jax.extend.core import JaxprEqn, Var
+from jax.extend.source_info_util import new_name_stack
+
+from placement import _jaxprs
+from placement._compat import context, equations
+from placement._compat.tracing import Atom, Jaxpr
+from placement._host.crossing import ProgramRuntime
+from placement._passes import assemble
+from placement._passes.ir import Block, Scope, Shardings, Unit, passed_in
+from placement._passes.sequence import Passes
+from placement._passes.streaming import stacks
+from placement._primitives import counting
+from placement._primitives.contents import contents
+from placement._primitives.definitions import MARKS, Program, inlined, name_in, program_p
+from placement._targets import platforms
+from placement._targets.target import Target
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a jaxpr is partitioned for.
+
+    Attributes:
+        platform: JAX's name for the platform that it is lowered for.
+        devices: How many devices the compiler partitions it over.
+        target: If a plan names one, the target of every mark, whatever that rehearses.
+        arguments: The shardings of the jaxpr's last inputs, as far as they are known.
+    """
+
+    platform: str
+    devices: int = 1
+    target: Target | None = None
+    arguments: Sequence[jax.sharding.Sharding | None] = ()
+
+    def target_of(self, jaxpr: Jaxpr) -> Target:
+        return self.target or Target.resolve(self.platform, contents(jaxpr).rehearsal)
+
+
+def partition(jaxpr: Jaxpr, machine: Machine) -> Block:
+    """Split `jaxpr` into device work and host segments."""
+    counting.check(jaxpr.eqns)
+    if contents(jaxpr).overlaps:
+        # The work to run beside a background mark is outside it, so all of it is placed as one.
+        program = Program("jax.jit", auto=False, rehearse=None, block=False)
+        jaxpr = _jaxprs.as_one_equation(jaxpr, program_p, program=program)
+    scope = Scope(function="", runtime=ProgramRuntime(), devices=machine.devices)
+    pairs = zip(reversed(jaxpr.invars), reversed(machine.arguments))
+    shardings = {var: x for var, x in pairs if isinstance(x, jax.NamedSharding)}
+    with context.standard_promotion():
+        return _AroundMarks(machine, shardings).block(jaxpr, scope)
+
+
+def check_around_marks(jaxpr: Jaxpr, machine: Machine) -> bool:
+    """Raise what `partition` would for code outside the marks. True if it would change that code.
+
+    A mark under a plain `jax.jit` is lowered alone, and cannot see what is around it.
+    """
+    counting.check(jaxpr.eqns)
+    eqns = list(_jaxprs.walk(jaxpr.eqns, machine.platform))
+    for eqn in filter(equations.is_combining, eqns):
+        if any(contents(inner).marks for inner in equations.subjaxprs(eqn)):
+            partition(_jaxprs.only(eqn), machine)
+    platform = platforms.named(machine.platform)
+    moves_stacks = platform.slices_only_tiles and any(map(stacks.has_whole_stacks, eqns))
+    return moves_stacks or contents(jaxpr).overlaps
+
+
+class _AroundMarks:
+    """Walks the code that is outside every mark, and runs the passes on each mark that it meets."""
+
+    def __init__(self, machine: Machine, shardings: Shardings) -> None:
+        self._machine, self._shardings = machine, dict(shardings)
+        # A jitted function that is called many times stays one function.
+        self._blocks: dict[tuple[Jaxpr, int], Block] = {}
+
+    def block(self, jaxpr: Jaxpr, scope: Scope) -> Block:
+        units: list[Unit] = []
+        platform = platforms.named(self._machine.platform)
+
+        def visit(eqn: JaxprEqn, operands: list[Atom]) -> list[Atom]:
+            fetches, copy, stores = stacks.with_whole_stacks(eqn.replace(operands), scope, platform)
+            units.extend([*fetches, self._unit(copy, scope), *stores])
+            return list(eqn.outvars)
+
+        if (key := (jaxpr, scope.devices)) not in self._blocks:
+            outvars = _jaxprs.replay(jaxpr, jaxpr.invars, visit)
+            self._blocks[key] = Block(jaxpr.invars, outvars, units)
+        return self._blocks[key]
+
+    def _unit(self, eqn: JaxprEqn, scope: Scope) -> Unit:
+        if eqn.primitive in MARKS:
+            return self._mark(eqn, scope)
+        name, platform = eqn.primitive.name, self._machine.platform
+        inside = equations.bodies(eqn, platform)
+        # Plans count the moves between memories, but not those in a `compute_on` written by hand.
+        counted = inside if name != equations.COMPUTE_ON else ()
+        walked = _jaxprs.walk((inner for body in counted for inner in body.eqns), platform)
+        moves = (_jaxprs.is_transfer(inner) or stacks.has_whole_stacks(inner) for inner in walked)
+        if not any(contents(body).marks for body in inside) and not any(moves):
+            return Unit((eqn,), scope)
+        if name == equations.JIT:
+            self._shardings.update(passed_in(self._shardings, eqn.invars, inside[0].invars))
+        with equations.inside(eqn):
+            blocks = [self.block(body, scope.inside(eqn)) for body in inside]
+        if name not in equations.KEPT_CALLS and (call := equations.callee(eqn, platform)):
+            eqn = inlined(eqn, *call)
+        assemble.refuse_if_in_kernel(unit := Unit((eqn,), scope, blocks=blocks))
+        return unit
+
+    def _mark(self, eqn: JaxprEqn, scope: Scope) -> Unit:
+        # The equation that replaces the mark has its name stack already.
+        source = eqn.source_info.replace(name_stack=new_name_stack())
+        jaxpr = _jaxprs.only(eqn.replace(source_info=source))
+        target, name = self._machine.target_of(jaxpr), name_in(eqn.params)
+        owner = eqn.params["program"] if eqn.primitive is program_p else scope
+        inner = dataclasses.replace(scope, function=name, runtime=owner.runtime)
+        variables = [x if isinstance(x, Var) else var for x, var in zip(eqn.invars, jaxpr.invars)]
+        with eqn.ctx.manager:
+            block = Passes(target, self._shardings).run(jaxpr, inner, variables)
+        return Unit((inlined(eqn, jaxpr, eqn.invars),), scope, blocks=[block])

@@ -1,0 +1,128 @@
+"""The passes, in the order in which they run on each outermost mark.
+
+A mark is first *placed*: each equation gets a side and its possible routes. It is then *assembled*:
+its host work becomes segments. Both steps call themselves for the jaxprs of control flow.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jax.extend.core import JaxprEqn, Literal
+
+from placement import _jaxprs
+from placement._compat import equations
+from placement._compat.tracing import Atom, Jaxpr
+from placement._passes import assemble, loops, overlap, packing, routes, schedule, sides
+from placement._passes.inline import Inliner, WorkFinder
+from placement._passes.ir import Block, Scope, Shardings, Unit, passed_in
+from placement._passes.streaming import chain, parts, rows, stacks
+from placement._primitives.definitions import region_p
+from placement._targets.target import Target
+
+
+class Passes:
+    """Runs the passes for one target, and keeps what they learn about shardings on the way."""
+
+    def __init__(self, target: Target, shardings: Shardings) -> None:
+        self._target = target
+        self._shardings = dict(shardings)
+        self._finder = WorkFinder(target)
+        self._inliner = Inliner(self._finder)
+
+    def run(self, jaxpr: Jaxpr, scope: Scope, operands: Sequence[Atom]) -> Block:
+        block = self._placed(jaxpr, scope, operands)
+        block = self._assembled(block)
+        packing.check_transfer_limit(block, self._target, scope.function)
+        return block
+
+    def _placed(self, jaxpr: Jaxpr, scope: Scope, operands: Sequence[Atom]) -> Block:
+        """Place a jaxpr that is called once. Its host work holds the constants among `operands`."""
+        literals = [atom if isinstance(atom, Literal) else None for atom in operands]
+        block = self._inlined(jaxpr, scope, literals, operands)
+        block = self._with_routes(block)
+        block = loops.reading_operands(block, _jaxprs.inputs_for_literals(operands, block.invars))
+        return self._chained(block)
+
+    def _inlined(
+        self, jaxpr: Jaxpr, scope: Scope, bound: Sequence[Atom | None], operands: Sequence[Atom]
+    ) -> Block:
+        block = self._inliner.block(jaxpr, scope, bound)
+        self._shardings.update(passed_in(self._shardings, operands, block.invars))
+        return block
+
+    def _with_routes(self, block: Block) -> Block:
+        units = self._with_sides(block.units)
+        units = routes.join(units, self._target)
+        return block.with_units(units)
+
+    def _with_sides(self, units: Sequence[Unit]) -> list[Unit]:
+        units = rows.only_those_used(units, self._target, self._shardings)
+        units = sides.assign(units, self._finder)
+        out: list[Unit] = []
+        for unit in units:
+            if unit.is_unopened:
+                out += self._control_flow(unit.eqns[0], unit.scope)
+            elif unit.eqns[0].primitive is region_p:
+                out += self._region(unit.blocks[0])
+            else:
+                out.append(unit)
+        return out
+
+    def _region(self, region: Block) -> list[Unit]:
+        units = self._with_sides(region.units)
+        units = parts.in_parts(region.with_units(units), self._target)
+        return routes.join(units, self._target)
+
+    def _control_flow(self, eqn: JaxprEqn, scope: Scope) -> list[Unit]:
+        name = eqn.primitive.name
+        if name in equations.LOOPS:
+            return self._loop(eqn, scope)
+        operands: Sequence[Atom] = ()
+        if name == equations.COND:
+            operands = eqn.invars[1:]
+        elif name in equations.KEPT_CALLS:
+            operands = eqn.invars
+        inner = scope.inside(eqn)
+        with equations.inside(eqn):
+            blocks = [self._placed(body, inner, operands) for body in equations.subjaxprs(eqn)]
+        return [Unit((eqn,), scope, blocks=blocks)]
+
+    def _loop(self, eqn: JaxprEqn, scope: Scope) -> list[Unit]:
+        fetches, eqn, stores = stacks.with_whole_stacks(eqn, scope, self._target.either)
+        blocks = self._loop_bodies(eqn, scope)
+        if fetches or stores:
+            blocks = [stacks.without_round_trips(blocks[0])]
+            if self._target.real.slices_only_tiles and scope.devices > 1:
+                stacks.refuse_trips_across_remat(blocks[0], eqn, scope)
+        units = loops.optimize(Unit((eqn,), scope, blocks=blocks), self._target, self._chained)
+        return [*fetches, *units, *stores]
+
+    def _loop_bodies(self, eqn: JaxprEqn, scope: Scope) -> list[Block]:
+        """The placed jaxprs of a loop. They read its constants directly, so work can leave them."""
+        loop = equations.Loop(eqn)
+        carry = loop.split(eqn.invars)[2]
+        inner = scope.inside(eqn)
+        if any(_jaxprs.in_host_memory(var.aval) for var in eqn.outvars[len(carry) :]):
+            inner = dataclasses.replace(inner, stacks_on_host=True)
+        blocks = []
+        for body, constants in zip(equations.subjaxprs(eqn), loop.constants()):
+            block = self._inlined(body, inner, constants, [*constants, *carry])
+            blocks.append(self._with_routes(block))
+        return blocks
+
+    def _chained(self, block: Block) -> Block:
+        return chain.chained(block, self._shardings)
+
+    def _assembled(self, block: Block) -> Block:
+        block = assemble.without_dead_work(block)
+        groups = schedule.schedule(block, self._target)
+        units = assemble.segments(groups, block.outvars, self._target)
+        units = [self._with_assembled_blocks(unit) for unit in units]
+        return overlap.overlapped(block.with_units(units))
+
+    def _with_assembled_blocks(self, unit: Unit) -> Unit:
+        if not unit.blocks:
+            return unit
+        unit = dataclasses.replace(unit, blocks=[self._assembled(block) for block in unit.blocks])
+        assemble.refuse_if_in_kernel(unit)
+        return unit

@@ -1,0 +1,14 @@
+"""Moving large arrays between host and device memory a piece at a time.
+
+| Module | Job |
+| --- | --- |
+| `limits` | the sizes from which each rewrite pays, and the dtypes that are known to be safe |
+| `rows` | has the host slice or update an array, so that only some rows cross |
+| `parts` | splits a large region into independent parts |
+| `chain` | makes each part wait for the one before it |
+| `layers` | runs a part one layer at a time |
+| `stacks` | moves whole the stacks that a scan on a TPU cannot slice |
+
+A rewrite applies only to what it knows to be safe. It leaves all else whole, with a note for the
+plan. `tests/memory/test_streaming_fuzz.py` compares the results with the unmarked program.
+"""

@@ -1,0 +1,229 @@
+"""Moving only the rows that are used, where marked code slices or updates an array in host memory.
+
+A mark fetches its arguments whole. Here the slice, the gather or the update is done by the host
+instead, on the array where it is. With several devices, each does that for its own shard.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Var
+
+from placement import _jaxprs
+from placement._compat import equations, tracing
+from placement._compat.accesses import Access
+from placement._compat.tracing import array_type
+from placement._passes import sharing
+from placement._passes.ir import Shardings, Unit
+from placement._passes.streaming import limits
+from placement._primitives.definitions import Mark, region_p
+from placement._targets.target import Target
+
+_LARGEST_INDEX = np.iinfo(np.int32).max
+
+
+def only_those_used(units: Sequence[Unit], target: Target, shardings: Shardings) -> Sequence[Unit]:
+    """`units`, with each access to a few rows of a fetched array moved to that array."""
+    marked = [unit.eqns[0] for unit in units if unit.scope.mark]
+    if not any(map(_jaxprs.is_transfer, marked)):
+        return units
+    rewriter = _Rewriter(marked, target, shardings)
+    return [new for unit in units for new in rewriter.rewritten(unit)]
+
+
+class _Rewriter:
+    """Goes through the units of one region in order."""
+
+    def __init__(self, marked: Sequence[JaxprEqn], target: Target, shardings: Shardings) -> None:
+        self._target = target
+        self._shardings = dict(shardings)
+        # For a value in device memory, its copy in host memory, and the equation that stores it.
+        self._sources: dict[Var, Var] = {}
+        self._stores: dict[Var, JaxprEqn] = {}
+        for move in filter(_jaxprs.is_transfer, marked):
+            (operand,) = move.invars
+            if not isinstance(operand, Var):
+                continue
+            if _jaxprs.in_host_memory(operand.aval):
+                self._sources[move.outvars[0]] = operand
+            else:
+                self._stores[operand] = move
+        # The values that end up in host memory, at once or after further updates.
+        self._to_be_stored = set(self._stores)
+        for eqn in reversed(marked):
+            if equations.is_update(eqn) and eqn.outvars[0] in self._to_be_stored:
+                self._to_be_stored.update(_jaxprs.variables(eqn.invars[:1]))
+        self._dropped: set[JaxprEqn] = set()
+
+    def rewritten(self, unit: Unit) -> list[Unit]:
+        eqn, scope = unit.eqns[0], unit.scope
+        if eqn in self._dropped:
+            return []
+        source = self._source_of(unit)
+        if source is None:
+            return [unit]
+        sharding = self._shardings.get(source)
+        obstacle = _obstacle(unit, self._target, sharding)
+        if obstacle:
+            return [unit.noting(f"{eqn.primitive.name} takes a whole array: {obstacle}")]
+        if not equations.is_update(eqn):
+            return _access(unit, source, eqn.outvars[0], sharding)
+
+        (updated,) = eqn.outvars
+        stored = _jaxprs.on_host(updated)
+        if updated in self._stores:
+            self._dropped.add(self._stores[updated])
+            (stored,) = self._stores[updated].outvars
+        self._sources[updated] = stored
+        if sharding is not None:
+            self._shardings[stored] = sharding
+        # Whatever else reads the updated array on the device fetches it from host memory.
+        fetch = Unit((equations.transfer(stored, updated, eqn),), scope)
+        return [*_access(unit, source, stored, sharding), fetch]
+
+    def _source_of(self, unit: Unit) -> Var | None:
+        """The array in host memory of which `unit` reads or updates a few rows on the device."""
+        eqn, scope = unit.eqns[0], unit.scope
+        if scope.mark is None or not _touches_few_rows(eqn):
+            return None
+        if scope.on_host and scope.devices == 1 and scope.mark.via != "callback":
+            return None  # The host does it anyway.
+        if equations.is_update(eqn) and eqn.outvars[0] not in self._to_be_stored:
+            return None
+        array = eqn.invars[0]
+        if not isinstance(array, Var):
+            return None
+        return self._sources.get(array)
+
+
+def _touches_few_rows(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name not in equations.ROW_ACCESSES:
+        return False
+    size = _jaxprs.nbytes(eqn.invars[0].aval)
+    rows = eqn.invars[1:] if equations.is_update(eqn) else eqn.outvars
+    return size >= limits.LEAST_TABLE and 2 * _jaxprs.total_bytes(rows) <= size
+
+
+def _obstacle(unit: Unit, target: Target, sharding: jax.NamedSharding | None) -> str:
+    """Why the host is not known to do the access of `unit` correctly, or nothing."""
+    eqn, scope = unit.eqns[0], unit.scope
+    if scope.mark is not None and scope.mark.via == "callback":
+        return "a callback takes whole arrays"
+    unknown = limits.first_unknown_type(eqn.invars[:1], limits.VALUE_TYPES)
+    if unknown:
+        return f"rows of {unknown} are not known to be safe"
+    unknown = limits.first_unknown_type(equations.index_operands(eqn), limits.INDEX_TYPES)
+    if unknown:
+        return f"an index of {unknown} is not known to be safe"
+    unsupported = target.obstacle([eqn], sharded=False)
+    if unsupported:
+        return unsupported[1]
+    if scope.devices == 1:
+        return ""
+    if sharding is None:
+        return "its sharding is not known"
+    if sharding.mesh.explicit_axes and not sharding.mesh.are_all_axes_explicit:
+        return "the mesh has both explicit and automatic axes"
+    shape = array_type(eqn.invars[0]).shape
+    if not all(isinstance(size, int) and size < _LARGEST_INDEX for size in shape):
+        return "its sizes do not fit int32"
+    if Access.of(eqn, _split_axes(sharding)) is None:
+        return "it cannot be done shard by shard"
+    return ""
+
+
+def _access(unit: Unit, source: Var, result: Var, sharding: jax.NamedSharding | None) -> list[Unit]:
+    """The units that do what `unit` does, but to `source`, and define `result`."""
+    eqn, scope = unit.eqns[0], unit.scope
+    assert scope.mark is not None
+    mark = Mark(f"rows for {scope.mark.name}", "host", line=scope.mark.line)
+    if scope.devices == 1:
+        on_host = dataclasses.replace(scope, mark=mark)
+        return [Unit((step,), on_host) for step in _on_one_device(eqn, source, result)]
+    assert sharding is not None
+    access = Access.of(eqn, _split_axes(sharding))
+    assert access is not None
+    operands = [source, *eqn.invars[1:]]
+    with (
+        jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh),
+        source_info_util.user_context(eqn.source_info.traceback),
+    ):
+        jaxpr = tracing.trace(_by_shard(access, sharding, mark), [atom.aval for atom in operands])
+    unmarked = dataclasses.replace(scope, mark=None)
+    return [Unit((step,), unmarked) for step in _jaxprs.spliced(jaxpr, operands, [result])]
+
+
+def _on_one_device(eqn: JaxprEqn, source: Var, result: Var) -> list[JaxprEqn]:
+    """`eqn` between its own fetch and store, which cost nothing in a host region."""
+    array, updated = _jaxprs.fresh([eqn.invars[0], eqn.outvars[0]])
+    fetch = equations.transfer(source, array, eqn)
+    access = eqn.replace([array, *eqn.invars[1:]])
+    if not equations.is_update(eqn):
+        return [fetch, access]
+    return [fetch, access.replace(outvars=[updated]), equations.transfer(updated, result, eqn)]
+
+
+def _as_int32(indices: jax.Array, size: int) -> jax.Array:
+    """`indices` into axes of at most `size`. One that is too low or too high stays so."""
+    bounds = np.iinfo(indices.dtype)
+    lowest = np.array(max(bounds.min, -1), indices.dtype)
+    highest = np.array(min(bounds.max, size), indices.dtype)
+    return jax.lax.clamp(lowest, indices, highest).astype(np.int32)
+
+
+def _split_axes(sharding: jax.NamedSharding) -> dict[int, tuple[str, ...]]:
+    """For each axis of the array that is split, the mesh axes that split it."""
+    named = {i: (a,) if isinstance(a, str) else tuple(a) for i, a in enumerate(sharding.spec) if a}
+    return {
+        i: axes for i, axes in named.items() if math.prod(sharding.mesh.shape[a] for a in axes) > 1
+    }
+
+
+def _by_shard(
+    access: Access, sharding: jax.NamedSharding, mark: Mark
+) -> Callable[..., list[jax.Array]]:
+    """The access as a function in which each shard serves the rows that it has."""
+    split, shape = _split_axes(sharding), array_type(access.eqn.invars[0]).shape
+    by_index = {a: names for a, names in split.items() if access.window[a] != shape[a]}
+    whole = {access.positions[a]: names for a, names in split.items() if a not in by_index}
+    pieces = jax.P(*map(whole.get, range(max(whole, default=-1) + 1)))
+
+    def serve(shard: jax.Array, indices: jax.Array, *update: jax.Array) -> list[jax.Array]:
+        done = access.apply(jax.device_put(shard, jax.memory.Space.Device), indices, *update)
+        return [jax.device_put(done, jax.memory.Space.Host) if update else done]
+
+    def local(shard: jax.Array, indices: jax.Array, *update: jax.Array) -> jax.Array:
+        indices = _as_int32(indices, max(shape))
+        is_mine = jnp.ones(indices.shape[:-1], bool)
+        for axis, names in by_index.items():
+            # An index that is out of bounds belongs to the nearest shard, and is outside that too.
+            column, number = access.indexed.index(axis), jax.lax.axis_index(names)
+            is_mine &= indices[..., column].clip(0, shape[axis] - 1) // shard.shape[axis] == number
+            is_column = np.arange(indices.shape[-1]) == column
+            indices -= (number * shard.shape[axis]).astype(indices.dtype) * is_column
+        jaxpr = tracing.trace(serve, [jax.typeof(x) for x in (shard, indices, *update)])
+        (done,) = region_p.bind(shard, indices, *update, call_jaxpr=jaxpr, mark=mark)
+        if update or not by_index:
+            return done
+        is_mine = jnp.expand_dims(is_mine, tuple(access.positions.values()))
+        axes = tuple(name for names in by_index.values() for name in names)
+        return sharing.from_owners(done, is_mine, axes)
+
+    def typed_as(x: jax.Array, spec: jax.P) -> jax.Array:
+        """On a mesh of explicit axes, a value's type must say how it is sharded."""
+        return jax.sharding.reshard(x, spec) if sharding.mesh.are_all_axes_explicit else x
+
+    def accessing(array: jax.Array, *operands: jax.Array) -> list[jax.Array]:
+        indices, update = access.indices_and_update(operands)
+        ins = sharding.spec, jax.P(), *[pieces] * len(update)
+        out = sharding.spec if update else pieces
+        mapped = jax.shard_map(local, in_specs=ins, out_specs=out, check_vma=False)
+        done = mapped(array, *map(typed_as, (indices, *update), ins[1:]))
+        return [done if update else typed_as(done, array_type(access.eqn.outvars[0]).sharding.spec)]
+
+    return accessing

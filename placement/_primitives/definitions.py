@@ -1,0 +1,133 @@
+"""The primitives of the marks, and their parameters."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import jax.core
+from jax.extend.core import DebugInfo, JaxprEqn, Primitive
+
+from placement import _jaxprs, _pytrees
+from placement._compat import effects, equations, tracing, transforms
+from placement._compat.tracing import Atom, Jaxpr
+from placement._host.bodies import Call
+from placement._host.crossing import ProgramRuntime
+from placement._primitives import refusals
+from placement._targets.platforms import Name
+
+
+@dataclass(frozen=True)
+class Mark:
+    """What `on_host` or `on_device` says about a function. `line` is where it was applied."""
+
+    name: str
+    side: Literal["host", "device"]
+    via: Literal["auto", "compute_on", "callback"] = "auto"
+    line: str = ""
+    background: bool = False
+
+
+@dataclass(frozen=True)
+class Program:
+    """What `placement.jit` says about a function."""
+
+    name: str
+    auto: bool
+    rehearse: Name | None
+    block: bool
+    line: str = ""
+    runtime: ProgramRuntime = dataclasses.field(
+        default_factory=ProgramRuntime, compare=False, repr=False
+    )
+
+
+_call_primitive = functools.partial(transforms.call_primitive, guard=refusals.Explaining)
+
+# These hold traced code in their parameter `call_jaxpr`.
+region_p = _call_primitive("placement_region")  # Parameter `mark`.
+program_p = _call_primitive("placement_program")  # Parameter `program`.
+# Parameter `add_bars`, from jaxpr to jaxpr. It is applied while lowering, so no transformation
+# sees the bars, and it is `None` in the backward pass.
+progress_p = _call_primitive("placement_progress", transposed={"add_bars": None})
+# It only groups equations, and lowers to them.
+inline_p = _call_primitive("placement_inline")
+# The whole of a blocking call, with our effects hidden. It is over before the next one starts, so
+# it needs no token from JAX, whose dispatch of a program with effects is many times slower.
+hide_effects_p = _call_primitive("placement_hide_effects")
+transforms.hide_effects(hide_effects_p, effects.OF_MARKS)
+
+python_p = _jaxprs.primitive("python")  # Parameter `call`.
+
+MARKS = frozenset({region_p, program_p, progress_p, python_p})
+
+
+def _fetching_again(*, mark: Mark, call_jaxpr: Jaxpr) -> dict[str, object]:
+    """Keep what `on_device` fetches from being saved on the device for the backward pass.
+
+    Only the results of expensive operations are saved. The fetches, and cheap work such as the
+    casts of those, are done again.
+    """
+    avals = [var.aval for var in call_jaxpr.invars]
+    if mark.side == "device" and any(map(_jaxprs.in_host_memory, avals)) and not call_jaxpr.effects:
+        body = jax.checkpoint(functools.partial(tracing.evaluate, call_jaxpr), policy=_is_expensive)
+        call_jaxpr = tracing.trace(body, avals)
+    return {"mark": mark, "call_jaxpr": call_jaxpr}
+
+
+def _is_expensive(primitive: Primitive, *_: object, **__: object) -> bool:
+    return primitive.name not in equations.CHEAP and primitive.name != equations.DEVICE_PUT
+
+
+transforms.before_linearizing(region_p, _fetching_again)
+
+
+def bind_traced(
+    primitive: Primitive,
+    fun: Callable[..., Any],
+    arrays: Sequence[Any],
+    origin: DebugInfo,
+    **params: object,
+) -> tuple[Any, Jaxpr]:
+    """Trace `fun(*arrays)` anew and bind it as one equation. Returns the result and the body.
+
+    Args:
+        primitive: One of this module's.
+        fun: May return any pytree. Leaves that are not arrays bypass the equation.
+        arrays: Its arguments.
+        origin: How JAX's errors should describe the function.
+        **params: The primitive's own parameter.
+    """
+    skeletons = []
+
+    def flat(*args: Any) -> list[Any]:
+        outs, skeleton = _pytrees.split(fun(*args))
+        skeletons.append(skeleton)
+        return outs
+
+    with refusals.Explaining(params):
+        jaxpr = tracing.trace(flat, [jax.typeof(array) for array in arrays], origin)
+    jaxpr, closed_over = tracing.lift_consts(jaxpr, _must_be_operand)
+    outs = primitive.bind(*closed_over, *arrays, call_jaxpr=jaxpr, **params)
+    return skeletons[0].fill(outs), jaxpr
+
+
+def _must_be_operand(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer) or not tracing.is_array(jax.typeof(value))
+
+
+def inlined(eqn: JaxprEqn, jaxpr: Jaxpr, operands: Sequence[Atom]) -> JaxprEqn:
+    """An equation that lowers to the equations of `jaxpr`, in place of `eqn`."""
+    return eqn.replace(list(operands), primitive=inline_p, params={"call_jaxpr": jaxpr})
+
+
+def python_call(eqn: JaxprEqn) -> Call | None:
+    return eqn.params["call"] if eqn.primitive is python_p else None
+
+
+def name_in(params: dict[str, Any]) -> str:
+    """The user's name for the function in an equation of one of the `MARKS`."""
+    owner = params["call"].body if "call" in params else params.get("program") or params.get("mark")
+    return owner.name if owner else "progress"
