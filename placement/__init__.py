@@ -1,10 +1,8 @@
 """Say where each part of a JAX program runs: on the host or on the device."""
 
-# `_eager` and `_entry` register how marks run outside a jit, and how they are lowered.
-from placement import _eager as _eager
 from placement._errors import HostTimeout, PlacementError
 from placement._jit import jit
-from placement._lower import entry as _entry  # noqa: F401
+from placement._lower import entry as _entry  # noqa: F401  (It registers the lowering rules.)
 from placement._marks import on_device, on_host
 from placement._memory import to_device, to_host
 from placement._plan import Plan, Segment

@@ -4,15 +4,15 @@
 | --- | --- | --- |
 | does not wait | plain | a cached one runs no Python |
 | waits, and could be on a TPU | returns the failure flag | a TPU may ignore an exception |
-| waits for effects, outside any transformation | sealed | JAX's dispatch with tokens is slow |
+| waits for effects, untransformed | hides its effects | JAX's dispatch with tokens is slow |
 | waits otherwise | plain | |
 """
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import jax
 import jax.core
@@ -20,7 +20,7 @@ import numpy as np
 
 from placement import _pytrees
 from placement._compat import context, dispatch, effects, tracing, transforms
-from placement._host import crossing, pending, queues
+from placement._host import pending, programs, queues
 from placement._host.bodies import Body
 from placement._lower import flag
 from placement._primitives import counting
@@ -31,90 +31,154 @@ from placement._user_function import UserFunction
 Function = Callable[..., Any]
 
 
+# What a call does, by what its trace holds: Python bodies to wait for, only background effects, or
+# no Python at all.
+Kind = Literal["waits", "queues", "traced"]
+
+
+@dataclass
+class _Traces:
+    """What all the traces of one function hold, taken together."""
+
+    kinds: set[Kind] = field(default_factory=set)
+    queued: set[Body] = field(default_factory=set)
+    have_effects: bool = False
+
+
 class Calls:
-    """The jitted forms of one function.
+    """Chooses how each call of one function runs.
 
     Attributes:
-        plain: The form that JAX sees, which is also the one that is traced and lowered.
-        entry: What a call runs. While all traces wait, it skips the dispatch cache, which they
+        entry: What a call runs. While all traces wait, that skips the dispatch cache, which they
             would only miss.
     """
 
     def __init__(self, user_fun: UserFunction, program: Program, options: dict[str, Any]) -> None:
-        # These closures hold `self` only weakly, so dropping it frees its executables at once.
-        fun, owner, supervised = user_fun.fun, weakref.ref(self), program.runtime.call
-        # For each set of static arguments, the `_kind` of each of its traces. Most have only one.
-        answers: dict[Hashable, set[str]] = {}
-        queued: set[Body] = set()
-        has_effects, needs_flag = False, functools.cache(crossing.must_return_flag)
-        can_seal = not transforms.HIDDEN_EFFECTS.missing
+        # Nothing below refers to this object strongly, so dropping it frees its executables.
+        owner = weakref.ref(self)
+        traces = _Traces()
+
+        def choose_entry() -> None:
+            calls = owner()
+            if calls is None:
+                return
+            if program.block and traces.kinds == {"waits"} and not traces.queued:
+                calls.entry = calls.forms.call_and_wait
+            else:
+                calls.entry = calls._dispatching
 
         def staged(*args: Any, **kwargs: Any) -> Any:
-            nonlocal has_effects
             if not context.is_staging():
-                return fun(*args, **kwargs)  # Under `disable_jit`, or for `debug_nans`.
-            result, jaxpr = _as_program(fun, args, kwargs, program)
+                return user_fun.fun(*args, **kwargs)  # Under `disable_jit`, or for `debug_nans`.
+            result, jaxpr = _as_program(user_fun.fun, args, kwargs, program)
             inside = contents(jaxpr)
-            if (static := statics(args, kwargs)) is not None:
-                answers.setdefault(static, set()).add(_kind(inside))
-            queued.update(inside.queued)
-            has_effects |= not effects.OURS.isdisjoint(jaxpr.effects)
-            if calls := owner():
-                calls.entry = calls._dispatching
-            counting.check(jaxpr.eqns if inside.python else ())
+            traces.kinds.add(_kind(inside))
+            traces.queued.update(inside.queued)
+            traces.have_effects |= not effects.OURS.isdisjoint(jaxpr.effects)
+            choose_entry()
+            if inside.python:
+                counting.check(jaxpr.eqns)
             return result
 
-        plain = jax.jit(user_fun.dress(staged), **options)
-        statics = dispatch.static_arguments_of(plain)
-        form = functools.cache(functools.partial(_with_last_result, staged, user_fun, options))
-
-        def call_and_wait(*args: Any, **kwargs: Any) -> Any:
-            is_plain = context.is_untransformed()
-            if not is_plain:
-                if context.is_staging():
-                    return plain(*args, **kwargs)  # Nothing runs yet.
-                context.EAGER_TRACERS.require()
-            if needs_flag():
-                return supervised("flag", form(with_flag), args, kwargs)
-            # To find a NaN, JAX would run each of that form's two jits again.
-            is_debugging = jax.debug_nans.value or jax.debug_infs.value
-            if is_plain and has_effects and can_seal and not is_debugging:
-                return supervised("marker", form(with_hidden_effects), args, kwargs)
-            return supervised("results", plain, args, kwargs)
-
-        def choose(*args: Any, **kwargs: Any) -> Function | None:
-            # JAX never caches the dispatch of a program with effects, so each call gets here.
-            if queues.failures and not context.is_staging() and not jax.config.jax_disable_jit:
-                plain.trace(*args, **kwargs)  # A first call has yet to learn which effects it has.
-                _raise_failure_among(queued)
-            if not program.block:
-                return None
-            # Looking up the trace costs more than a crossing, so skip that where all traces agree.
-            kinds = None
-            with contextlib.suppress(TypeError):  # JAX has the error for an unhashable argument.
-                kinds = answers.get(statics(args, kwargs))
-            if kinds not in ({"waits"}, {"queues"}) and not jax.config.jax_disable_jit:
-                kinds = {_kind(contents(plain.trace(*args, **kwargs).jaxpr))}  # The call reuses it.
-            if answers == {(): {"waits"}} and not queued and (calls := owner()):
-                calls.entry = call_and_wait
-            if kinds == {"queues"} and not context.is_staging():
-                return lambda *a, **k: supervised("nothing", plain, a, k)
-            return call_and_wait if kinds == {"waits"} else None
-
-        self.entry = self._dispatching = dispatch.with_own_cache(plain, choose)
-        self.plain, self.form, self._answers = plain, form, answers
+        self._traces = traces
+        self.forms = Forms(user_fun, staged, program, options, traces)
+        self._dispatching = dispatch.with_own_cache(self.forms.plain, self.forms.choose)
+        self.entry: Function = self._dispatching
 
     def clear(self) -> None:
         dispatch.clear_own_cache(self._dispatching)
         self.entry = self._dispatching
-        self.form.cache_clear()
-        self._answers.clear()
-        self.plain.clear_cache()  # pyright: ignore[reportAttributeAccessIssue]
+        self.forms.with_last_result.cache_clear()
+        self.forms.plain.clear_cache()  # pyright: ignore[reportAttributeAccessIssue]
 
 
-def _kind(inside: Contents) -> str:
-    """Whether a call waits for Python bodies, only queues background effects, or has no Python."""
-    return "waits" if inside.blocks else "queues" if inside.queued else "traced"
+class Forms:
+    """The jitted forms of one function.
+
+    Attributes:
+        plain: The form that JAX sees, which is also the one that is traced and lowered.
+        with_last_result: Gives the form for `with_flag` or for `with_hidden_effects`.
+    """
+
+    def __init__(
+        self,
+        user_fun: UserFunction,
+        staged: Function,
+        program: Program,
+        options: dict[str, Any],
+        traces: _Traces,
+    ) -> None:
+        self._program = program
+        self._traces = traces
+        self.plain = jax.jit(user_fun.dress(staged), **options)
+        self.with_last_result = functools.cache(
+            functools.partial(_with_last_result, staged, user_fun, options)
+        )
+
+    @functools.cached_property
+    def _needs_flag(self) -> bool:
+        return programs.must_return_flag()
+
+    def choose(self, /, *args: Any, **kwargs: Any) -> Function | None:
+        """What to run in place of the plain form, if anything, where the dispatch cache misses.
+
+        JAX never caches the dispatch of a program with effects, so each call of one gets here.
+        """
+        if jax.config.jax_disable_jit:
+            return None
+        if not self._program.block and not queues.failures:
+            return None
+        kind = self._kind_of(args, kwargs)
+        if context.is_staging():
+            return None  # Nothing runs yet.
+        if queues.failures:
+            _raise_failure_among(self._traces.queued)
+        if not self._program.block or kind == "traced":
+            return None
+        if kind == "queues":
+            return self._call_without_waiting
+        return self.call_and_wait
+
+    def call_and_wait(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_untransformed = context.is_untransformed()
+        if not is_untransformed:
+            if context.is_staging():
+                return self.plain(*args, **kwargs)  # Nothing runs yet.
+            context.EAGER_TRACERS.require()
+        if self._needs_flag:
+            awaits, form = "flag", self.with_last_result(with_flag)
+        elif self._traces.have_effects and is_untransformed and _can_hide_effects():
+            awaits, form = "marker", self.with_last_result(with_hidden_effects)
+        else:
+            awaits, form = "results", self.plain
+        return self._program.runtime.call(awaits, form, args, kwargs, self._holds_python)
+
+    def _call_without_waiting(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._program.runtime.call("nothing", self.plain, args, kwargs)
+
+    def _holds_python(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Of a call that has been dispatched, so that its own trace is among the known ones."""
+        if "traced" not in self._traces.kinds or jax.config.jax_disable_jit:
+            return True
+        return self._kind_of(args, kwargs) != "traced"
+
+    def _kind_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Kind:
+        """It traces the function if need be, and the call then finds that trace."""
+        return _kind(contents(self.plain.trace(*args, **kwargs).jaxpr))
+
+
+def _kind(inside: Contents) -> Kind:
+    if inside.blocks:
+        return "waits"
+    if inside.queued:
+        return "queues"
+    return "traced"
+
+
+def _can_hide_effects() -> bool:
+    # To find a NaN, JAX would run each of that form's two jits again.
+    is_debugging = jax.debug_nans.value or jax.debug_infs.value
+    return not is_debugging and not transforms.HIDDEN_EFFECTS.missing
 
 
 def _raise_failure_among(bodies: set[Body]) -> None:

@@ -1,9 +1,7 @@
 """Running marks outside any jit. Traced code is compiled and cached, and Python is just called."""
 
-import collections
 import functools
-import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,9 +12,11 @@ from jax.extend.core import Literal, Primitive, Var
 from placement import _jaxprs, _source
 from placement._compat import context, tracing
 from placement._compat.tracing import Atom, Jaxpr
-from placement._host import clients, crossing, invoke, pending, pullbacks
+from placement._host import clients, crossing, invoke, pending, programs, pullbacks
 from placement._host.bodies import Call
+from placement._keys import Keyed
 from placement._lower import flag
+from placement._primitives import dense
 from placement._primitives.contents import contents
 from placement._primitives.definitions import (
     Program,
@@ -27,21 +27,6 @@ from placement._primitives.definitions import (
     python_p,
     region_p,
 )
-
-_CAPACITY = 512
-_lock = threading.Lock()
-# Keyed by what a body computes, not by its function, since each call traces the body anew.
-_jitted: collections.OrderedDict[Hashable, Callable[..., Sequence[jax.Array]]] = (
-    collections.OrderedDict()
-)
-
-
-def _clear() -> None:
-    with _lock:
-        _jitted.clear()
-
-
-context.cleared_with_jax(_clear)
 
 
 def _with_numbers_as_arguments(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
@@ -61,10 +46,13 @@ def _with_numbers_as_arguments(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
     return opened, list(lifted.values())
 
 
+# Keyed by what a body computes, not by its function, since each call traces the body anew.
+@functools.lru_cache(maxsize=512)
 def _jit(
-    primitive: Primitive, jaxpr: Jaxpr, params: dict[str, Any]
+    keyed: Keyed[tuple[Primitive, Jaxpr, dict[str, Any]]],
 ) -> Callable[..., Sequence[jax.Array]]:
     """A function that runs one mark, and waits for it if it holds Python bodies."""
+    primitive, jaxpr, params = keyed.value
     blocks = primitive is progress_p or contents(jaxpr).python
     program = Program(name_in(params), auto=False, rehearse=None, block=True)
     mark = functools.partial(primitive.bind, call_jaxpr=jaxpr, **params)
@@ -76,13 +64,16 @@ def _jit(
         if not blocks:
             return mark(*args), None
         results = _in_program(mark, args, program)
-        return results, flag.read() if crossing.must_return_flag() else None
+        return results, flag.read() if programs.must_return_flag() else None
 
     fun.__name__ = program.name
     jitted = jax.jit(fun)
     if blocks:
         return lambda *args: program.runtime.call("flag", jitted, args, {})
     return lambda *args: jitted(*args)[0]
+
+
+context.cleared_with_jax(_jit)
 
 
 def _in_program(
@@ -97,19 +88,15 @@ def _run_traced(
 ) -> Sequence[jax.Array]:
     jaxpr, numbers = _with_numbers_as_arguments(call_jaxpr)
     key = primitive, tuple(params.items()), _jaxprs.fingerprint(jaxpr)
-    with _lock:
-        run = _jitted[key] = _jitted.pop(key, None) or _jit(primitive, jaxpr, params)
-        if len(_jitted) > _CAPACITY:
-            _jitted.popitem(last=False)
+    run = _jit(Keyed(key, (primitive, jaxpr, params)))
     with jax.disable_jit(False), jax.transfer_guard_host_to_device("allow"):
         return run(*numbers, *args)
 
 
-class _Prepared:
+class Prepared:
     """What an eager call of a Python body needs besides its operands, to be used again."""
 
     def __init__(self, call: Call, line: str, avals: Sequence[ShapedArray]) -> None:
-        call.require_rule(line)
         self.results: Sequence[ShapedArray] = python_p.abstract_eval(*avals, call=call)[0]
         self.dtypes = [tracing.physical(aval).dtype for aval in avals]
         self.stored = list(map(tracing.physical, self.results))
@@ -118,32 +105,38 @@ class _Prepared:
         self.step = trip.eager(invoke.step_for(call, trip))
 
 
-def _run_python(*args: jax.Array, call: Call) -> Sequence[jax.Array]:
-    line, name, depth = _source.current_line(), call.body.name, clients.current_depth()
+def run_python(call: Call, args: Sequence[Any], known: dict[str, Prepared]) -> Sequence[jax.Array]:
+    """Run `call` now. `known` has what its earlier runs have prepared, by their lines."""
+    line = _source.current_line()
+    call.require_rule(line)
+    if call.multiplies_by_jacobian:
+        return dense.in_jax(call, *args)
     if not all(getattr(arg, "is_fully_addressable", True) for arg in args):
-        call.require_rule(line)
-        program = Program(name, auto=False, rehearse=None, block=True)
+        program = Program(call.body.name, auto=False, rehearse=None, block=True)
         return _in_program(functools.partial(python_p.bind, call=call), args, program)
-    if (prepared := call.prepared.get((line, depth))) is None:
-        prepared = _Prepared(call, line, [jax.typeof(arg) for arg in args])
-        if (line, depth) in call.prepared:
-            call.prepared[line, depth] = prepared
-        else:
-            call.prepared[line, depth] = None  # Most run once, and a cycle would free them late.
-    if call.body.effect and not depth:
+    if line not in known:
+        known[line] = Prepared(call, line, [jax.typeof(arg) for arg in args])
+    prepared = known[line]
+    if call.body.effect and not clients.current_depth():
         pending.wait_for_ordered_effects()
     with context.allowing_transfers():
         operands = [np.array(tracing.stored(x), dtype) for x, dtype in zip(args, prepared.dtypes)]
         results = prepared.step(*operands)
-        # JAX does not apply `debug_nans` or `debug_infs` to what it has not computed.
-        for setting, what in ((jax.debug_nans, "nan"), (jax.debug_infs, "inf")):
-            if setting.value and any(getattr(np, f"is{what}")(x).any() for x in results):
-                raise FloatingPointError(f"invalid value ({what}) encountered in {name}")
+        if jax.debug_nans.value or jax.debug_infs.value:
+            _check_values(results, call.body.name)
         placed = [x for x in args if getattr(x, "committed", False)]
         outs = [_place(*each, placed) for each in zip(results, prepared.results, prepared.stored)]
     if call.kind == "value" and call.handle:
         pullbacks.free_with(outs[-1], call.body, results[-1])
     return outs
+
+
+def _check_values(results: Sequence[np.ndarray], name: str) -> None:
+    """JAX does not apply `debug_nans` or `debug_infs` to what it has not computed."""
+    if jax.debug_nans.value and any(np.isnan(x).any() for x in results):
+        raise FloatingPointError(f"invalid value (nan) encountered in {name}")
+    if jax.debug_infs.value and any(np.isinf(x).any() for x in results):
+        raise FloatingPointError(f"invalid value (inf) encountered in {name}")
 
 
 def _place(
@@ -164,7 +157,7 @@ def _place(
     )
 
 
-python_p.def_impl(_run_python)
+python_p.def_impl(lambda *args, call: run_python(call, args, {}))
 inline_p.def_impl(lambda *args, call_jaxpr: tracing.evaluate(call_jaxpr, *args))
 for _primitive in (region_p, program_p, progress_p):
     _primitive.def_impl(functools.partial(_run_traced, _primitive))

@@ -14,6 +14,7 @@ from jax.interpreters import mlir
 
 from placement._compat import equations, tracing
 from placement._compat.tracing import Atom, Jaxpr
+from placement._keys import Keyed, Same
 
 # What to read in place of some variables.
 Names = dict[Var, Atom]
@@ -242,37 +243,7 @@ def is_transfer(eqn: JaxprEqn) -> bool:
     )
 
 
-class Same:
-    """Equal only for the very same object, which it keeps alive. The object need not hash."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Same) and other.value is self.value
-
-
-class _Key:
-    """A tuple that remembers its hash, so that nesting costs nothing."""
-
-    __slots__ = ("_hash", "_parts")
-
-    def __init__(self, *parts: Hashable) -> None:
-        self._parts, self._hash = parts, hash(parts)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Key) and other._parts == self._parts
-
-
-_known: weakref.WeakKeyDictionary[Jaxpr, _Key] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[Jaxpr, Hashable] = weakref.WeakKeyDictionary()
 
 
 def _of_value(value: object) -> Hashable:
@@ -317,5 +288,5 @@ def fingerprint(jaxpr: Jaxpr) -> Hashable:
         parts.append((eqn.primitive, eqn.ctx, of_atoms(eqn.invars), _of_params(eqn), avals))
         for var in eqn.outvars:
             numbers[var] = len(numbers)
-    key = _known[jaxpr] = _Key(*parts, of_atoms(jaxpr.outvars))
+    key = _known[jaxpr] = Keyed((*parts, of_atoms(jaxpr.outvars)), None)
     return key

@@ -2,7 +2,7 @@
 
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 import jax
@@ -28,9 +28,12 @@ class Jitted(Generic[P, R]):
         user_fun = UserFunction("placement.jit", fun)
         user_fun.require_flag(auto=auto, block=block)
         user_fun.require_choice("rehearse", rehearse, CHOICES)
+        # JAX reads an iterator once, and each form of the function needs it.
+        options = {name: _rereadable(value) for name, value in options.items()}
+        jax.jit(fun, **options)  # It refuses what `jax.jit` does, in the same words.
         program = Program(user_fun.name, auto, rehearse, block, user_fun.line)
         self._calls = Calls(user_fun, program, options)
-        self._jitted, self._program, self._options = self._calls.plain, program, options
+        self._jitted, self._program, self._options = self._calls.forms.plain, program, options
         user_fun.dress(self)
 
     if TYPE_CHECKING:
@@ -71,6 +74,12 @@ class Jitted(Generic[P, R]):
     def clear_cache(self) -> None:
         """As for `jax.jit`."""
         self._calls.clear()
+
+
+def _rereadable(value: object) -> object:
+    if isinstance(value, Iterator):
+        return tuple(value)
+    return value
 
 
 def _rebuild(fun: Callable[P, R], options: dict[str, Any]) -> Jitted[P, R]:

@@ -132,7 +132,7 @@ class _Bars:
             out_types=tuple(_STATE),
             settings=clients.settings(),
         )
-        return bind_python(call, arrays)
+        return bind_python(call, arrays)[0]
 
     def open(self, total: int | None, shard: jax.Array) -> jax.Array:
         return self._call(self._open, total, shard)

@@ -11,7 +11,7 @@ import jax.core
 import numpy as np
 
 from placement._compat.tracing import PyTreeDef
-from placement._jaxprs import Same
+from placement._keys import Same
 
 _BY_VALUE = (bool, int, float, complex, str, bytes)
 

@@ -6,18 +6,28 @@ import os
 import traceback
 from collections.abc import Iterable
 
+import jax
 from jax.extend import source_info_util
 
 from placement._compat import tracing
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_JAX = os.path.dirname(jax.__file__) + os.sep
+_INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 source_info_util.register_exclusion(_PACKAGE)
 
 
+@functools.lru_cache(maxsize=4096)
+def _is_library(file: str) -> bool:
+    if file.startswith((_PACKAGE, _JAX)):
+        return True
+    return not _INSTALL_FOLDERS.isdisjoint(file.split(os.sep))
+
+
 def _first_of_user(frames: Iterable[tuple[str, int]]) -> str:
     for file, line in frames:
-        if not file.startswith(_PACKAGE) and "-packages" + os.sep not in file:
+        if not _is_library(file):
             # No folder, so that plans are the same in every checkout.
             return f"{os.path.basename(file)}:{line}"
     return ""
@@ -31,11 +41,18 @@ def line_of(trace: tracing.Traceback) -> str:
 def current_line() -> str:
     for frame, line in traceback.walk_stack(inspect.currentframe()):
         file = frame.f_code.co_filename
-        if not file.startswith((_PACKAGE, _STANDARD_LIBRARY)) and (
-            found := _first_of_user([(file, line)])
-        ):
-            return found
+        if not _is_library(file) and not file.startswith(_STANDARD_LIBRARY):
+            return _first_of_user([(file, line)])
     return ""
+
+
+def depth_of_user() -> int:
+    """The `stacklevel` with which the calling function's warning names the user's line."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    for depth, (frame, _) in enumerate(frames):
+        if not _is_library(frame.f_code.co_filename):
+            return depth
+    return 1
 
 
 def line_that_raised(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""What all marks share: checking their options, and dressing the result as the function."""
+"""`UserFunction`: naming a function in errors, and making its wrapper look like it."""
 
 import functools
 import types
@@ -39,9 +39,11 @@ class UserFunction:
 
     def require_type(self, option: str, value: object, kinds: Any, wanted: str) -> None:
         if not isinstance(value, kinds):
-            raise OptionTypeError(
-                self.problem(f"`{option}={value!r:.80}` is not valid. Pass {wanted}.")
-            )
+            raise self.invalid(option, value, wanted)
+
+    def invalid(self, option: str, value: object, wanted: str) -> OptionTypeError:
+        problem = f"`{option}={value!r:.80}` is not valid. Pass {wanted}."
+        return OptionTypeError(self.problem(problem))
 
     def require_flag(self, **options: object) -> None:
         for option, value in options.items():
@@ -67,4 +69,7 @@ class UserFunction:
 
 
 def decorator(mark: Callable[..., Any], fun: Any, **options: Any) -> Any:
-    return (lambda later: mark(later, **options)) if fun is LATER else mark(fun, **options)
+    """`mark(fun, **options)`, or a decorator that does that if `fun` is still to come."""
+    if fun is LATER:
+        return lambda later: mark(later, **options)
+    return mark(fun, **options)

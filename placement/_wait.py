@@ -6,7 +6,7 @@ import time
 from placement import _source
 from placement._compat import context, effects
 from placement._errors import HostTimeout, OptionTypeError, OptionValueError, PlacementError
-from placement._host import clients, pending, queues, threads
+from placement._host import clients, jobs, pending, queues, watchdog
 
 
 def wait(timeout: float | None = None) -> None:
@@ -69,11 +69,11 @@ def _wait_for_programs(timeout: float | None) -> Exception | None:
     """Returns JAX's error, if one of them has failed."""
     tokens = pending.own_tokens()
     # JAX's own wait takes no timeout and no Ctrl-C. Even 0 s leaves time for the hand-over.
-    job = threads.Job().start(lambda: pending.first_failure(tokens))
+    job = jobs.Job().start(lambda: pending.first_failure(tokens))
     if job.wait(None if timeout is None else max(float(timeout), 0.05)):
         return job.result()
-    job.abandon()
-    names = ", ".join(f"`{crossing.name}`" for crossing, _ in threads.running.copy().values())
+    job.stop()
+    names = ", ".join(f"`{crossing.name}`" for crossing in watchdog.running_crossings().values())
     raise HostTimeout(
         f"`placement.wait` gave up after {timeout} s, since a program is still running "
         f"{f'(in {names})' if names else 'on the device'}. It goes on, so wait again, or find why "

@@ -23,28 +23,37 @@ class _Words:
 
     words: Any
     shape: tuple[int, ...] = field(metadata={"static": True})
-    is_complex: bool = field(metadata={"static": True})
+    dtype: str = field(metadata={"static": True})
 
     def unpacked(self) -> jax.Array:
-        x = jax.lax.bitcast_convert_type(self.words.reshape(-1, 2), jnp.float64)
-        return (jax.lax.complex(x[::2], x[1::2]) if self.is_complex else x).reshape(self.shape)
+        pairs = self.words.reshape(-1, 2)
+        if self.dtype != "complex128":
+            return jax.lax.bitcast_convert_type(pairs, self.dtype).reshape(self.shape)
+        parts = jax.lax.bitcast_convert_type(pairs, jnp.float64)
+        return jax.lax.complex(parts[::2], parts[1::2]).reshape(self.shape)
 
 
 def packed(arguments: Any) -> Any:
-    """`arguments` in a form in which NumPy floats keep their precision on the way in."""
-
-    def is_precise(leaf: object) -> bool:
-        return isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype.name in names
-
-    def pack(x: np.ndarray) -> _Words:
-        # Flat, since XLA folds the bitcast of a transposed constant wrongly.
-        return _Words(x.flatten().view(np.uint32), x.shape, x.dtype.kind == "c")
-
-    names = () if jax.enable_x64.value else ("float64", "complex128")
-    arrays, skeleton = _pytrees.split(arguments, is_precise)
-    return skeleton.fill(list(map(pack, arrays))) if arrays else arguments
+    """`arguments` in a form in which NumPy values keep their precision on the way in."""
+    arrays, skeleton = _pytrees.split(arguments, _must_be_packed)
+    if not arrays:
+        return arguments
+    return skeleton.fill(list(map(_pack, arrays)))
 
 
+def _must_be_packed(leaf: object) -> bool:
+    if not isinstance(leaf, (np.ndarray, np.generic)):
+        return False
+    return leaf.dtype.name in _WIDE and not (jax.enable_x64.value and leaf.dtype.isnative)
+
+
+def _pack(x: np.ndarray) -> _Words:
+    native = np.asarray(x, x.dtype.name)
+    # Flat, since XLA folds the bitcast of a transposed constant wrongly.
+    return _Words(native.flatten().view(np.uint32), x.shape, x.dtype.name)
+
+
+_WIDE = "float64", "complex128", "int64", "uint64"
 _MIXED = (
     "with `x64=True` its float32 arguments become float64, so they no longer match a float32 that "
     "it makes or closes over. Take that type from an argument, or mark a smaller step."
@@ -54,7 +63,9 @@ _MIXED = (
 def call(fun: Callable[..., Any], args: Any, kwargs: Any, user_fun: UserFunction) -> Any:
     """`fun` on packed arguments, in 64 bits."""
     arrays, skeleton = _pytrees.split((args, kwargs), lambda leaf: isinstance(leaf, jax.Array))
-    skeletons, finish = [], (lambda x: x) if jax.enable_x64.value else wide.narrowed
+    skeletons = []
+    # With `jax_explicit_x64_dtypes`, a program can have 64-bit arrays though they are no default.
+    stays_wide = jax.enable_x64.value or any(tracing.is_wide(jax.typeof(x)) for x in arrays)
 
     def flat(*inputs: jax.Array) -> list[jax.Array]:
         given = skeleton.fill(list(map(wide.widened, inputs)))
@@ -67,7 +78,9 @@ def call(fun: Callable[..., Any], args: Any, kwargs: Any, user_fun: UserFunction
                 error.add_note(user_fun.problem(_MIXED))
             raise
         skeletons.append(result)
-        return list(map(finish, outs))
+        if stays_wide:
+            return outs
+        return list(map(wide.narrowed, outs))
 
     if jax.enable_x64.value or not context.is_staging():
         with wrappers.in_64_bits():

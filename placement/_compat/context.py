@@ -57,10 +57,9 @@ _NOTHING = contextlib.nullcontext()
 _alone_on = functools.cache(jax.sharding.make_single_device_sharding)
 
 
-def cleared_with_jax(clear: Any) -> None:
-    """Have `jax.clear_caches()` call the function `clear`, for as long as that is alive."""
-    clear.cache_clear, clear.cache_info = clear, lambda: None
-    jax.extend.backend.register_backend_cache(clear, "placement")
+def cleared_with_jax(cached: Any) -> None:
+    """Have `jax.clear_caches()` clear a function under `functools.lru_cache`."""
+    jax.extend.backend.register_backend_cache(cached, "placement")
 
 
 def is_staging() -> bool:
@@ -77,6 +76,11 @@ def is_staging() -> bool:
 def is_untransformed() -> bool:
     """Whether operations simply run: outside every transformation, and outside Python bodies."""
     return find_top_trace(()) is EVAL_TRACE
+
+
+def allows_explicit_x64() -> bool:
+    """Whether a 64-bit dtype that is asked for by name is kept while `jax_enable_x64` is off."""
+    return jax.config.jax_explicit_x64_dtypes.name == "ALLOW"
 
 
 def allowing_transfers() -> contextlib.AbstractContextManager[object]:

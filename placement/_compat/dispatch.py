@@ -1,6 +1,6 @@
 """A dispatch cache of our own in front of a jitted function."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -50,21 +50,3 @@ def with_own_cache(jitted: Any, choose: Callable[..., Function | None]) -> Funct
 def clear_own_cache(function: Any) -> None:
     if not _CACHE.missing:
         function._clear_cache()
-
-
-def static_arguments_of(
-    jitted: Any,
-) -> Callable[[Sequence[object], dict[str, object]], Hashable | None]:
-    """A function from the `args` and `kwargs` of a call of `jitted` to those that are static.
-
-    It returns `None` on a JAX that does not tell which they are.
-    """
-    if _CACHE.missing:
-        return lambda *_: None
-    numbers, names = jitted._jit_info.static_argnums, jitted._jit_info.static_argnames
-    if not numbers and not names:
-        return lambda *_: ()
-    return lambda args, kwargs: (
-        *(args[i] for i in numbers if -len(args) <= i < len(args)),
-        *map(kwargs.get, names),
-    )

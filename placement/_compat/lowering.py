@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -189,6 +189,27 @@ def emit_callback(
     if ordered:
         ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({effects.ORDERED: token})))
     return outs
+
+
+@contextlib.contextmanager
+def in_64_bits(ctx: Context) -> Iterator[None]:
+    """Lower with 64-bit types on, and have JAX's own callbacks in that code run with them on.
+
+    Such a callback, as in a sparse solve, narrows its results by the running thread's setting.
+    """
+    callbacks = ctx.module_context.host_callbacks
+    earlier = len(callbacks)
+    with jax.enable_x64(True):
+        yield
+    callbacks[earlier:] = map(_with_64_bits, callbacks[earlier:])
+
+
+def _with_64_bits(callback: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: object) -> Any:
+        with jax.enable_x64(True):
+            return callback(*args)
+
+    return call
 
 
 def call_on_host(ctx: Context, body: Jaxpr, args: Values) -> Values:

@@ -20,17 +20,16 @@ _ALL = slice(None)
 class Batch:
     """How the host goes through the batch of a call.
 
-    Args:
-        linear: Whether what is made from the primals, such as a pullback, can serve several
-            tangents or cotangents. Those then get an inner loop.
+    One pullback can serve several cotangents, so an axis that only those have gets an inner loop.
 
     Attributes:
         shape: That of the axes which a vectorized body gets whole.
         outer: How many different primals it loops over.
-        inner: How many tangents or cotangents each of those has.
+        inner: How many cotangents each of those has.
     """
 
-    def __init__(self, call: Call, linear: bool = False) -> None:
+    def __init__(self, call: Call) -> None:
+        linear = call.kind == "cotangent"
         self._call, fixed = call, len(call.in_types) + call.handle
         self._inner = [linear and not any(axis.mapped[:fixed]) for axis in call.batch]
         self._whole = [bool(call.body.vectorized) and not inner for inner in self._inner]
@@ -73,17 +72,19 @@ class Batch:
             return np.broadcast_to(piece, shape).copy()
         return piece.copy() if is_shared else piece
 
-    def rows(self, operands: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, ...]]:
-        """As `pick` at every place, but faster. No axis may be whole or inner."""
+    def columns(self, operands: Sequence[np.ndarray]) -> list[Iterable[np.ndarray]]:
+        """Each operand at every place. No axis may be whole or inner."""
+        return [self._column(operand, i) for i, operand in enumerate(operands)]
 
-        def column(i: int, operand: np.ndarray) -> Iterable[np.ndarray]:
-            if not all(axis.mapped[i] for axis in self._call.batch):
-                return (self._pick(operand, i, at) for at in self.places())
-            rows = operand.reshape(self.outer, *operand.shape[len(self._call.batch) :])
-            # Iterating a vector would give NumPy scalars, which cannot be written to.
-            return iter(rows) if rows.ndim > 1 else (rows[n, ...] for n in range(self.outer))
-
-        return zip(*itertools.starmap(column, enumerate(operands)))
+    def _column(self, operand: np.ndarray, i: int) -> Iterable[np.ndarray]:
+        axes = self._call.batch
+        if not all(axis.mapped[i] for axis in axes):
+            return (self._pick(operand, i, at) for at in self.places())
+        rows = operand.reshape(self.outer, *operand.shape[len(axes) :])
+        if rows.ndim > 1:
+            return rows
+        # Iterating a vector would give NumPy scalars, which cannot be written to.
+        return (rows[n, ...] for n in range(self.outer))
 
 
 def stored_types(call: Call) -> list[jax.core.ShapedArray]:
@@ -92,7 +93,7 @@ def stored_types(call: Call) -> list[jax.core.ShapedArray]:
 
 
 class Collector:
-    """The results of one run of a call. Any thread may `put` those of a place."""
+    """The cotangents of one run of a call. Any thread may `put` those of a place."""
 
     def __init__(self, call: Call, types: Sequence[jax.core.ShapedArray]) -> None:
         self._call, self._types = call, types

@@ -1,10 +1,9 @@
 """`Body` and `Call`: a marked Python function, and one call of it or of a derivative rule."""
 
 import dataclasses
-import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeVar
 
@@ -16,14 +15,13 @@ from placement import _source
 from placement._compat.context import Settings
 from placement._compat.tracing import PyTreeDef, weakly_cached
 from placement._errors import PlacementError
+from placement._options import BodyOptions, RuleOptions
 from placement._pytrees import Skeleton
 
 T = TypeVar("T")
 Type = jax.ShapeDtypeStruct
 # Host work as a function from flat NumPy arrays to a tuple of them.
 Step = Callable[..., tuple[np.ndarray, ...]]
-
-DenseRule = Callable[..., Any] | Literal["finite_difference"] | None
 
 # The most values that the dense derivatives of one call may have.
 DENSE_LIMIT = 2**25
@@ -35,12 +33,12 @@ NO_SECOND_DERIVATIVE = (
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Body:
-    """What `on_host.python` or `on_host.effect` says about a function.
+class Body(BodyOptions, RuleOptions):
+    """A function under `on_host.python` or `on_host.effect`, with the options for running it.
 
     Attributes:
-        effect: `None` for a function of its arguments.
         line: Where the mark was applied.
+        effect: `None` for a function of its arguments.
         close_bars: Set if it draws progress bars. It closes those that a failed call left open.
     """
 
@@ -48,16 +46,6 @@ class Body:
     name: str
     line: str
     effect: Literal["exact", "inexact"] | None = None
-    vectorized: bool | Literal["expand_dims"] = False
-    jvp: Callable[..., Any] | None = None
-    vjp: Callable[..., Any] | None = None
-    jacobian: DenseRule = None
-    hessian: DenseRule = None
-    argnums: int | tuple[int, ...] = 0
-    workers: int = 1
-    pullbacks: int | None = None
-    timeout: float | None = None
-    background: bool = False
     close_bars: Callable[[], None] | None = None
 
     @property
@@ -108,6 +96,7 @@ class Call:
         active_out: Which outputs have one.
         batch: The enclosing `vmap`s, outermost first. A result has in front those that it is not
             summed over.
+        watched: The primals to which a write is plainly meant to reach the caller.
     """
 
     body: Body
@@ -122,11 +111,7 @@ class Call:
     active_in: tuple[int, ...] = ()
     active_out: tuple[int, ...] = ()
     batch: tuple[Axis, ...] = ()
-
-    @functools.cached_property
-    def prepared(self) -> dict[Hashable, Any]:
-        """What its eager runs have set up. That refers to it, so no weak table could hold it."""
-        return {}
+    watched: tuple[int, ...] = ()
 
     def __repr__(self) -> str:
         return self.body.name if self.kind == "value" else f"{self.body.name}:{self.kind}"

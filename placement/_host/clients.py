@@ -9,8 +9,6 @@ and share the client of depth 0.
 import dataclasses
 import threading
 
-import jax
-
 from placement._compat import context, effects, isolation
 from placement._compat.tracing import Device
 from placement._errors import PlacementError
@@ -20,7 +18,14 @@ MAX_DEPTH = 16
 
 _lock = threading.Lock()
 _devices: dict[int, Device] = {}
-_depths: dict[Device, int] = {}
+
+
+class _Nesting(threading.local):
+    depth = 0
+
+
+# `BodyRunner` sets its depth around each body.
+nesting = _Nesting()
 
 
 def require_hooks() -> None:
@@ -33,24 +38,23 @@ def device_at(depth: int) -> Device:
     with _lock:
         if depth not in _devices:
             _devices[depth] = isolation.new_cpu_device()
-            _depths[_devices[depth]] = depth
         return _devices[depth]
 
 
 def current_depth() -> int:
     """How many Python bodies enclose the calling code."""
-    return _depths.get(jax.default_device.value, 0)
+    return nesting.depth
 
 
-def device_for_body(name: str) -> Device:
-    """The device for a Python body of the program that is being run or lowered on this thread."""
+def depth_for_body(name: str) -> int:
+    """The depth of a Python body of the program that is being run or lowered on this thread."""
     depth = current_depth() + 1
     if depth > MAX_DEPTH:
         raise PlacementError(
             f"`{name}` is called inside {MAX_DEPTH} other Python bodies, which is the limit. If it "
             "calls itself, make the inner calls go to the unmarked function."
         )
-    return device_at(depth)
+    return depth
 
 
 def settings() -> context.Settings:

@@ -1,179 +1,186 @@
 """Ctrl-C while the main thread is inside XLA.
 
-Python handles signals only on the main thread, and only when that runs Python code.
+Python raises `KeyboardInterrupt` only on the main thread, and only when that runs Python code. We
+leave that as it is, and add two things during a blocking call.
 
-- If the program calls back on another thread, the main one may not run until the program ends. A
-  wakeup descriptor is the one way for another thread to learn of the signal.
-- If it calls back on the main thread, a signal from between two callbacks is handled as the next
-  one is entered, before its `try`. So during a call, the handler leaves it to that callback.
+- If the program calls back on another thread, the main one may not run until the program ends. The
+  wakeup descriptor is the one way for another thread to learn of the signal. So we borrow that,
+  and pass all that arrives on to its owner.
+- If the program calls back on the main thread, Python raises as the next callback is entered,
+  before any `try` of ours. That is harmless except on a GPU. There a handler of ours defers the
+  exception until the callback can catch it.
 """
 
 # The functions of `signal` wrap these in conversions to enums, which cost more than a crossing.
 import _signal  # pyright: ignore[reportMissingImports]
-import abc
+import contextlib
+import ctypes
 import functools
+import os
 import selectors
 import signal
 import socket
 import threading
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
-from placement._host import threads
-from placement._host.pullbacks import Store
+from placement._host import jobs
+from placement._targets import target
 
 F = TypeVar("F", bound=Callable[..., object])
+T = TypeVar("T")
 
-# How long an interrupted caller waits for the next crossing to end its program.
-_GRACE_SECONDS = 1.0
-_SIGINT, _MAIN = int(signal.SIGINT), threading.main_thread().ident
+_SIGINT = int(signal.SIGINT)
+_NO_DESCRIPTOR = -1
+# Larger than C's `struct sigaction` on any system.
+_SignalAction = ctypes.c_char * 512
+# Python does not tell whether the owner of a descriptor wanted that warning.
+_set_descriptor = functools.partial(signal.set_wakeup_fd, warn_on_full_buffer=False)
 
-
-class Interruptible(abc.ABC):
-    """A program that Ctrl-C can end.
-
-    Attributes:
-        interrupted: Whether a Ctrl-C is waiting for its next crossing, or its caller, to raise it.
-    """
-
-    interrupted = False
-
-    @abc.abstractmethod
-    def running_on(self) -> Iterable[int]:
-        """The threads that are running one of its crossings now."""
-
-    def deliver(self) -> None:
-        """Raise the `KeyboardInterrupt` that is waiting, if there is one."""
-        if self.interrupted:
-            self.interrupted = False
-            raise KeyboardInterrupt
-
-    def end(self) -> None:
-        """End the program at its next crossing, since its caller has been interrupted."""
-        if interrupt(self.running_on()):
-            return
-        self.interrupted = True
-        try:
-            deadline = time.monotonic() + _GRACE_SECONDS
-            while self.interrupted and time.monotonic() < deadline:
-                time.sleep(0.01)
-        finally:
-            self.interrupted = False
-
-
-class Awaited:
-    """A blocking call.
-
-    Attributes:
-        relayed: Whether the wakeup descriptor is ours during it.
-        signalled: Whether the main thread has seen Ctrl-C during it.
-        saved: The pullbacks that it has stored.
-    """
-
-    relayed = signalled = False
-
-    def __init__(self, program: Interruptible) -> None:
-        self.program = program
-        self.saved: list[tuple[Store, int]] = []
-
-
-# Held while signals are read from the wakeup descriptor and acted on.
-_reading = threading.Lock()
-# The main thread's outermost blocking call, if it is in one.
-_awaited: list[Awaited] = []
 _shielded: set[CodeType] = set()
 
 
+class Call(Protocol):
+    """A blocking call on the main thread.
+
+    Attributes:
+        owes_interrupt: Whether a `KeyboardInterrupt` was deferred, and is still to be raised.
+    """
+
+    owes_interrupt: bool
+
+    def interrupt(self) -> None:
+        """End the call's program."""
+
+
 def shielded(fun: F) -> F:
-    """Keep Ctrl-C from being raised in the code of `fun` itself. What it calls can still get it."""
+    """On a GPU, defer a Ctrl-C in the code of `fun` itself. What it calls can still get one."""
     _shielded.add(fun.__code__)
     return fun
 
 
-def _handle(_: int, frame: FrameType | None) -> None:
-    for call in _awaited:
-        call.signalled = True
-        call.program.interrupted = frame is not None and frame.f_code in _shielded
-        if call.program.interrupted:
+class _Relay:
+    """A wakeup descriptor, and the thread that reads it.
+
+    Attributes:
+        call: The main thread's outermost blocking call, if it is in one.
+        owners_descriptor: The one that was set before ours, such as that of an event loop.
+    """
+
+    def __init__(self) -> None:
+        self.call: Call | None = None
+        self.owners_descriptor = _NO_DESCRIPTOR
+        self.main_thread = threading.main_thread().ident
+        self.defers = any(platform.raises_unsafely for platform in target.at_hand())
+        # Held while signals are read and acted on.
+        self._reading = threading.Lock()
+        self._receiver, sender = socket.socketpair()
+        self._receiver.setblocking(False)
+        sender.setblocking(False)
+        # It stays open for the life of the process.
+        self.descriptor = sender.detach()
+        with contextlib.suppress(RuntimeError):  # Some Pythons start no thread at exit.
+            jobs.start_thread("placement-signals", self._serve)
+
+    def _serve(self) -> None:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._receiver, selectors.EVENT_READ)
+            while selector.select():
+                self.read()
+
+    def read(self) -> None:
+        """Act on the signals that have arrived. Each is one byte."""
+        with self._reading, contextlib.suppress(BlockingIOError):
+            signals = self._receiver.recv(4096)
+            call = self.call
+            if call is not None and _SIGINT in signals:
+                call.interrupt()
+            if self.owners_descriptor != _NO_DESCRIPTOR:
+                _send(self.owners_descriptor, signals)
+
+
+def _send(descriptor: int, signals: bytes) -> None:
+    """Write to a wakeup descriptor, which may be full or closed, as Python itself would."""
+    with contextlib.suppress(OSError):
+        if os.name != "nt":
+            os.write(descriptor, signals)
             return
-    raise KeyboardInterrupt
+        with socket.socket(fileno=socket.dup(descriptor)) as copy:
+            copy.send(signals)
 
 
-def interrupt(running_on: Iterable[int]) -> bool:
-    """Raise `KeyboardInterrupt` in those threads, other than the main one. False if none is."""
-    others = [thread for thread in running_on if thread != _MAIN]
-    for thread in others:
-        threads.interrupt(thread)
-    return bool(others)
+_relay = functools.cache(_Relay)
+jobs.after_fork(_relay.cache_clear)
 
 
-def _unread(signals: socket.socket) -> bytes:
+def listening(call: Call, fun: Callable[..., T], args: Sequence[object]) -> T:
+    """Call `fun`. If this is the main thread's outermost call, Ctrl-C ends its program."""
+    relay = _relay()
+    if relay.call is not None or threading.get_ident() != relay.main_thread:
+        return fun(*args)
+    if _signal.getsignal(_SIGINT) not in _RAISING_HANDLERS:
+        return fun(*args)  # The user's own handler decides what Ctrl-C means.
+    # Ctrl-C can be raised after any call. So one call takes the descriptor and notes its owner's,
+    # and one call gives it back.
+    taken: list[int] = []
+    giving_back = map(_set_descriptor, taken)
     try:
-        return signals.recv(4096)
-    except BlockingIOError:
-        return b""
+        relay.call = call
+        taken.extend(map(signal.set_wakeup_fd, [relay.descriptor]))
+        relay.owners_descriptor = taken[0]
+        if relay.defers:
+            return _deferring(call, fun, args)
+        return fun(*args)
+    finally:
+        relay.call = None
+        for replaced in list(giving_back):
+            if replaced != relay.descriptor:
+                _set_descriptor(replaced)  # A body has set one of its own.
 
 
-def _relay(signals: socket.socket) -> None:
-    with selectors.DefaultSelector() as selector:
-        selector.register(signals, selectors.EVENT_READ)
-        while selector.select():
-            with _reading:
-                for call in list(_awaited) if signal.SIGINT in _unread(signals) else ():
-                    if not interrupt(call.program.running_on()) and not call.signalled:
-                        call.program.interrupted = True
+def forget_signals() -> None:
+    """Call it once Ctrl-C has been raised, so that it is not also relayed to the next call."""
+    relay = _relay()
+    if relay.call is None:
+        relay.read()
+
+
+def _deferring(call: Call, fun: Callable[..., T], args: Sequence[object]) -> T:
+    try:
+        _set_python_handler(_defer_or_raise)
+        return fun(*args)
+    finally:
+        # A body, or the function as it was traced, may have set a handler of its own.
+        if _signal.getsignal(_SIGINT) is _defer_or_raise:
+            _set_python_handler(signal.default_int_handler)
+        if call.owes_interrupt:
+            raise KeyboardInterrupt
+
+
+def _defer_or_raise(_: int, frame: FrameType | None) -> None:
+    call = _relay().call
+    if call is None or frame is None or frame.f_code not in _shielded:
+        raise KeyboardInterrupt
+    call.owes_interrupt = True
+    call.interrupt()
+
+
+# Ctrl-C may have kept `_deferring` from removing ours, which then acts as Python's own.
+_RAISING_HANDLERS = signal.default_int_handler, _defer_or_raise
+
+
+def _set_python_handler(handler: object) -> None:
+    """`signal.signal`, but a handler that C code has put in front of Python's stays there."""
+    sigaction = _c_library().sigaction
+    action = _SignalAction()
+    sigaction(_SIGINT, None, action)
+    try:
+        _signal.signal(_SIGINT, handler)
+    finally:
+        sigaction(_SIGINT, action, None)
 
 
 @functools.cache
-def _sockets() -> tuple[socket.socket, int]:
-    """The two ends of the wakeup descriptor, which stay open for the life of the process."""
-    receiver, sender = socket.socketpair()
-    receiver.setblocking(False)
-    sender.setblocking(False)
-    threading.Thread(target=_relay, args=(receiver,), name="placement-signals", daemon=True).start()
-    return receiver, sender.detach()
-
-
-@shielded
-def listen(call: Awaited) -> None:
-    """Pass Ctrl-C on to the program until `stop`, if this is the main thread's outermost call."""
-    if _awaited or threading.get_ident() != _MAIN:
-        return
-    # Ctrl-C may have cut the last `stop` short, so the handler and the descriptor may be ours.
-    if _signal.getsignal(_SIGINT) not in (signal.default_int_handler, _handle):
-        return
-    call.program.interrupted = False
-    sender = _sockets()[1]
-    _awaited.append(call)
-    # The handler comes first and goes last, so it sees each signal that the descriptor is sent.
-    _signal.signal(_SIGINT, _handle)
-    before = signal.set_wakeup_fd(sender, warn_on_full_buffer=False)
-    call.relayed = before in (-1, sender)
-    if not call.relayed:
-        signal.set_wakeup_fd(before)  # An event loop has the descriptor.
-    if call.signalled:
-        call.program.deliver()
-
-
-@shielded
-def stop(call: Awaited) -> None:
-    """Undo `listen`, and raise a `KeyboardInterrupt` that no crossing has taken."""
-    if call not in _awaited:
-        # This call is inside a body. A Ctrl-C that came between its crossings is for the outer one.
-        for outer in _awaited if threading.get_ident() == _MAIN else ():
-            outer.program.deliver()
-        return
-    try:
-        if call.relayed:
-            signal.set_wakeup_fd(-1)
-        if call.signalled:
-            with _reading:
-                _unread(_sockets()[0])  # Or it would be relayed to the next call.
-    finally:
-        _awaited.clear()
-    # A body, or the function as it was traced, may have set a handler of its own.
-    if (current := _signal.signal(_SIGINT, signal.default_int_handler)) is not _handle:
-        _signal.signal(_SIGINT, current)
-    call.program.deliver()
+def _c_library() -> ctypes.PyDLL:
+    return ctypes.PyDLL(None)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from placement._host.bodies import Call, Step
-from placement._host.guard import Guard
+from placement._host.bodies import Call
+from placement._host.runner import BodyRunner
 from placement._host.signatures import Adapter, Arrays
 
 # A change to the primals: which one, where in its flat form, and the new values.
@@ -24,17 +24,16 @@ class Dense:
 
     Args:
         batch: The leading axes of every array, if the body is vectorized.
-        workers: How many calls may run at once.
     """
 
-    def __init__(self, call: Call, batch: tuple[int, ...], guard: Guard, workers: int) -> None:
-        self._call, self._batch, self._guard, self._workers = call, batch, guard, workers
+    def __init__(self, call: Call, batch: tuple[int, ...], runner: BodyRunner) -> None:
+        self._call, self._batch, self._runner = call, batch, runner
         self._body, self._adapter = call.body, Adapter(call, batch, casts=False)
-        self._value = guard.each(self._adapter.value_step())
-        self._rule, self._vjp = guard.each(self._adapter.dense), guard.each(self._adapter.vjp)
-        self._pull = guard.each(self._adapter.pull)
+        self._value = runner.each(self._adapter.value_step())
+        self._rule, self._vjp = runner.each(self._adapter.dense), runner.each(self._adapter.vjp)
+        self._pull = runner.each(self._adapter.pull)
         forward = dataclasses.replace(call, kind="tangent", handle=False)
-        self._jvp = guard.each(Adapter(forward, batch, casts=False).jvp)
+        self._jvp = runner.each(Adapter(forward, batch, casts=False).jvp)
         self._is_exact = callable(call.body.jacobian) or call.body.vjp or call.body.jvp
         sizes = {i: math.prod(call.in_types[i].shape) for i in call.active_in}
         self._columns = [(i, j) for i, size in sizes.items() for j in range(size)]
@@ -53,31 +52,6 @@ class Dense:
                 x.astype(t.dtype, copy=False) if jnp.issubdtype(t.dtype, jnp.inexact) else x
                 for x, t in zip(found, self._call.result_types)
             ]
-
-    def product(self, primals: Arrays) -> Step:
-        """The linear function of a `tangent` or `cotangent` call."""
-        call, count = self._call, math.prod(self._batch)
-        blocks = dict(zip(call.blocks(1), self._first(primals)[1]))
-
-        def term(out: int, i: int, x: np.ndarray) -> np.ndarray:
-            sizes = (math.prod(t.shape) for t in (call.out_types[out], call.in_types[i]))
-            block = blocks[out, i].reshape(count, *sizes)
-            block = block if call.kind == "tangent" else block.swapaxes(1, 2)
-            return block @ x.reshape(count, block.shape[2], 1).astype(_wide(x.dtype))
-
-        def apply(*linear: np.ndarray) -> tuple[np.ndarray, ...]:
-            if call.kind == "tangent":
-                pairs = [*zip(call.active_in, linear)]
-                sums = [sum(term(out, i, x) for i, x in pairs) for out in call.active_out]
-            else:
-                pairs = [*zip(call.active_out, linear)]
-                sums = [sum(np.real(term(out, i, x)) for out, x in pairs) for i in call.active_in]
-            return tuple(
-                np.reshape(total, self._batch + t.shape).astype(t.dtype)
-                for total, t in zip(sums, call.result_types)
-            )
-
-        return apply
 
     def _first(self, primals: Arrays) -> tuple[Arrays | None, Arrays]:
         """The outputs, if they were needed, and the Jacobian."""
@@ -182,7 +156,7 @@ class Dense:
                 for n, out in pairs:
                     out[number] = found[n]
 
-        self._guard.spread(run, points, min(self._workers, len(points)))
+        self._runner.spread(run, points, len(points))
         return list(outs.values())
 
     def _per_row(self, factors: np.ndarray, like: np.ndarray) -> np.ndarray:

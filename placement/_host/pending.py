@@ -4,16 +4,11 @@ JAX gives each thread a token for each ordered effect, which one program hands t
 token of a failed program fails every later one, so it has to be dropped.
 """
 
-import atexit
 import contextlib
 import functools
 import logging
 import operator
-import os
-import signal
-import sys
 import threading
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,10 +18,7 @@ import numpy as np
 from placement._compat import effects, isolation
 from placement._compat.effects import Token, Tokens
 from placement._compat.tracing import Device
-from placement._host import clients, interrupts, threads
-
-# Stands in the text of every failure of ours, which is all that JAX keeps of it.
-FAILURE_TAG = "placement failure"
+from placement._host import clients, failures, jobs
 
 _logger = logging.getLogger("placement")
 _backends: set[Any] = set()
@@ -77,13 +69,17 @@ def first_failure(tokens: list[Token]) -> Exception | None:
     return next(filter(None, [_failure_of(token) for token in tokens]), None)
 
 
+def _is_ours(error: Exception) -> bool:
+    return failures.number_in(error) is not None or failures.quotes_interrupt(error)
+
+
 def drop_failed_tokens(log: bool = False) -> None:
     """Drop the tokens of this thread that failures of ours have spoilt."""
     tokens, found = Tokens(), None
     for table in (tokens.by_effect, tokens.by_device):
         for key, token in list(table.items()):
             error = _failure_of(token)
-            if error and (key is effects.ORDERED or FAILURE_TAG in str(error)):
+            if error and (key is effects.ORDERED or _is_ours(error)):
                 found = error
                 del table[key]
     if found and log:
@@ -100,18 +96,18 @@ def wait_for_ordered_effects() -> None:
 
 
 def _watch_this_thread() -> None:
+    # Not `Thread.is_alive`. Before Python 3.13, a Ctrl-C in that marks a live thread as ended.
+    alive = set(threading.enumerate())
     for thread, tokens in list(_watched.items()):
-        if not thread.is_alive() and all(map(effects.is_settled, tokens.by_effect.values())):
+        if thread not in alive and all(map(effects.is_settled, tokens.by_effect.values())):
             _watched.pop(thread, None)
     _watched[threading.current_thread()] = Tokens()
 
 
 def watch(backend: object) -> None:
     """Note that programs on `backend` may call back."""
-    if not _backends:
-        # Handlers run last in, first out, so this one runs while JAX's backends still exist.
-        atexit.register(_at_exit)
     _backends.add(backend)
+    jobs.reserve()  # At exit, a job waits for them.
     _watch_this_thread()
 
 
@@ -128,32 +124,28 @@ def _wait_for_device(device: Device) -> None:
         _trivial_program(device)(np.float32(0)).block_until_ready()
 
 
+def wait_for_effects() -> None:
+    """Wait for the programs with effects of all watched threads. Their errors are not raised."""
+    for tokens in list(_watched.values()):
+        for token in list(tokens.by_device.values()):
+            _failure_of(token)
+
+
 def wait() -> None:
     """Wait for all that is queued on the watched backends. Its errors are not raised here."""
     if clients.current_depth():
         return  # One of those programs is waiting for this very body.
     # A client keeps the order of each thread's programs, but not between threads.
-    for tokens in list(_watched.values()):
-        for token in list(tokens.by_device.values()):
-            _failure_of(token)
-    for device in [device for backend in _backends.copy() for device in backend.local_devices()]:
-        isolated = isolation.Isolation(device, clients.settings(), moving=False)
-        isolated.around(_wait_for_device)(device)
+    wait_for_effects()
+    for backend in _backends.copy():
+        for device in backend.local_devices():
+            isolated = isolation.Isolation(device, clients.settings(), moving=False)
+            isolated.around(_wait_for_device)(device)
 
 
-def _at_exit() -> None:
-    """Let pending effects finish. A callback that starts after Python has gone aborts."""
-    if not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
-        with contextlib.suppress(KeyboardInterrupt):
-            wait()
-            return
-    deadline = time.monotonic() + 0.5
-    while threads.running and time.monotonic() < deadline:
-        interrupts.interrupt(thread for _, thread in threads.running.copy().values())
-        time.sleep(0.05)
-    if threads.running:
-        # The body is in a call that cannot be interrupted, and JAX's shutdown would wait for it.
-        sys.stdout.flush()
-        sys.stderr.flush()
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        os.kill(os.getpid(), signal.SIGINT)
+def _leave_programs_to_parent() -> None:
+    _backends.clear()
+    _watched.clear()
+
+
+jobs.after_fork(_leave_programs_to_parent)

@@ -11,7 +11,6 @@ The program gets a *handle* for each: a row of 32-bit words.
 """
 
 import collections
-import contextlib
 import itertools
 import math
 import secrets
@@ -25,10 +24,8 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from placement._compat import context
 from placement._host.bodies import Body
 
-CAPACITY = 128
 # The pullbacks of one call, by `key_of` their handles.
 Entry = dict[Hashable, Callable[..., Any]]
 
@@ -54,7 +51,7 @@ class Store:
         self._spent: dict[int, Entry] = {}
         self._keeps_spent = capacity is None
         self._let_go = collections.deque[int](maxlen=capacity or 0)
-        self.leased: set[int] = set()
+        self.in_use: set[int] = set()
 
     def keep(self, serial: int, entry: Entry) -> None:
         with self._lock:
@@ -67,7 +64,7 @@ class Store:
             found = _serials_in(handles)
             self._keeps_spent |= not found.isdisjoint(self._let_go)
             taken = {n: self._unused.pop(n, None) or self._spent.pop(n, {}) for n in found}
-            for serial in () if self._keeps_spent else self._spent.copy().keys() - self.leased:
+            for serial in () if self._keeps_spent else self._spent.copy().keys() - self.in_use:
                 self._spent.pop(serial, None)
                 self._let_go.append(serial)
             self._spent.update(taken)
@@ -83,7 +80,7 @@ class Store:
         # The garbage collector calls this, so it must not take the lock.
         self._unused.pop(serial, None)
         self._spent.pop(serial, None)
-        self.leased.discard(serial)
+        self.in_use.discard(serial)
 
 
 _stores: weakref.WeakKeyDictionary[Body, Store] = weakref.WeakKeyDictionary()
@@ -158,41 +155,48 @@ def matches(handle: np.ndarray, outputs: Sequence[np.ndarray]) -> bool:
     return True
 
 
-class _Lease:
-    """Keeps an entry for as long as it is alive itself."""
+class _Keeper:
+    """Keeps an entry in its store for as long as it is alive itself."""
 
     def __init__(self, store: Store, serial: int) -> None:
-        store.leased.add(serial)
+        store.in_use.add(serial)
         weakref.finalize(self, store.drop, serial).atexit = False
+
+
+def _hold_with(array: jax.Array, keepers: list[_Keeper]) -> None:
+    weakref.finalize(array, keepers.clear).atexit = False
 
 
 def free_with(array: jax.Array, body: Body, handle: np.ndarray) -> None:
     """Free the entry of `handle` along with the array that holds it."""
-    weakref.finalize(array, [_Lease(store_of(body), serial_of(handle))].clear).atexit = False
+    _hold_with(array, [_Keeper(store_of(body), serial_of(handle))])
 
 
 def free_with_handles(saved: Iterable[tuple[Store, int]], results: object) -> None:
-    """Free each entry that a finished call has saved, once no array holds a handle for it."""
+    """Free each entry that a finished call has saved, once none of its results holds a handle."""
     leaves = jax.tree.leaves(results)
-    arrays = [x for x in map(context.underlying, leaves) if isinstance(x, jax.Array)]
-    if any(isinstance(x, jax.core.Tracer) for x in arrays):
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        return  # An eager `jax.vjp` keeps the handles to itself.
+    arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array) and _may_be_handles(leaf)]
+    if not all(array.is_fully_addressable for array in arrays):
         return
-    if any(isinstance(x, jax.core.Tracer) for x in leaves) and arrays:
-        # An eager `jax.vjp` keeps the handles to itself.
-        arrays = next(iter(arrays[0].devices())).client.live_arrays()
-    found: list[Any] = [x for x in arrays if _may_be_handles(x)]
-    if not all(x.is_fully_addressable and x.is_ready() for x in found):
-        return
-    leases = {serial: _Lease(store, serial) for store, serial in saved}
-    for array in found:
-        with jax.transfer_guard("allow"), contextlib.suppress(RuntimeError):  # It was donated.
+    # Those that no array takes are freed when this function returns.
+    keepers = {serial: _Keeper(store, serial) for store, serial in saved}
+    for array in arrays:
+        named = _serials_on_devices(array) & keepers.keys()
+        if named:
+            _hold_with(array, [keepers[serial] for serial in named])
+
+
+def _serials_on_devices(array: jax.Array) -> set[int]:
+    serials: set[int] = set()
+    with jax.transfer_guard("allow"):
+        for shard in array.addressable_shards:
             # Not `np.asarray(array)`, which JAX caches, and which then keeps it from donation.
-            shards = (np.array(shard.data) for shard in array.addressable_shards)
-            named = {serial for shard in shards for serial in _serials_in(shard)}
-            if held := [leases[serial] for serial in named & leases.keys()]:
-                weakref.finalize(array, held.clear).atexit = False
+            serials |= _serials_in(np.array(shard.data))
+    return serials
 
 
 def _may_be_handles(array: jax.Array) -> bool:
     is_rows = array.dtype == np.uint32 and array.ndim > 0 and array.shape[-1] >= 5
-    return is_rows and array.shape[-1] % 2 == 1 and not array.is_deleted()
+    return is_rows and array.shape[-1] % 2 == 1

@@ -1,11 +1,9 @@
 """Background effects. Each function has a bounded queue of calls, and one thread for them."""
 
-import atexit
 import contextlib
 import functools
 import logging
-import os
-import queue
+import math
 import sys
 import threading
 import time
@@ -15,22 +13,24 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 
 from placement import _source
 from placement._errors import HostTimeout
-from placement._host import clients, threads
+from placement._host import clients, jobs
 from placement._host.bodies import Body, Step
+from placement._host.failures import add_note
 from placement._wording import count
 
 # What a queue holds, with the call that is running. An empty one takes a call of any size.
-MOST_CALLS, MOST_BYTES = 1024, 256 << 20
+MOST_CALLS = 1024
+MOST_BYTES = 256 << 20
 # How long calls are skipped behind a failure that nobody has seen, before that is logged.
 WARN_AFTER = 10.0
 _RETRY_SECONDS = 0.0005
 
 _logger = logging.getLogger("placement")
-_Jobs = queue.SimpleQueue[Callable[[], None] | None]
 
 
 @dataclass
@@ -41,10 +41,8 @@ class _Failure:
     skipped: int = 0
 
     def noted(self) -> BaseException:
-        note = f"Raised on the host, in the background effect {self.label}. "
-        # A frozen exception takes no note.
-        with contextlib.suppress(Exception):
-            self.error.add_note(note + f"Skipped behind it: {count(self.skipped, 'call')}.")
+        where = f"Raised on the host, in the background effect {self.label}."
+        add_note(self.error, f"{where} Skipped behind it: {count(self.skipped, 'call')}.")
         return self.error
 
 
@@ -52,86 +50,105 @@ class Queue:
     """The calls of one function. After a failure they are skipped, until that has been raised.
 
     Attributes:
-        workers: Holds the thread of its calls if they have a timeout, which must be abandonable.
+        pool: Has the thread of the calls with a timeout, since the queue's own must never be lost.
         nested: How many calls it has taken from inside Python bodies.
     """
 
     def __init__(self) -> None:
-        self.workers: threads.Pool = []
-        self._jobs: _Jobs = queue.SimpleQueue()
+        self.pool = jobs.Pool()
+        self.nested = 0
+        self._label = ""
+        self.empty()
+
+    def empty(self) -> None:
+        """Start without calls and without a thread, as a forked child must."""
         # No `Condition`, since a Ctrl-C inside its Python code could leave the lock held.
         self._lock = threading.Lock()
-        self._calls = self._bytes = self.nested = 0
-        self._label = ""
-        # The thread holds no reference to this object, and ends with it.
-        arguments = self._jobs, self.workers
-        self._thread = threading.Thread(None, _serve, "placement-effect", arguments, daemon=True)
-        # The process in which the thread runs, if it does. Before Python 3.13, a Ctrl-C inside
-        # `Thread.is_alive` makes that false for good.
-        self._served_in: int | None = None
-        with contextlib.suppress(RuntimeError):  # Some Pythons start no thread at exit.
-            self._thread.start()
-            self._served_in = os.getpid()
-        weakref.finalize(self, self._jobs.put, None).atexit = False
+        # The size of each call that has not ended, oldest first, and their sum.
+        self._sizes: dict[jobs.Job, int] = {}
+        self._bytes = 0
+        self._worker: jobs.Worker | None = None
 
     def putting(self, step: Step, body: Body) -> Step:
         """The step that queues a call of `step`. It takes over its operands."""
-        label = _source.describe(body.name, body.line)
         # A call from inside a body never waits for room, since that might be a wait for itself.
-        is_bounded = not clients.current_depth()
+        is_nested = clients.current_depth() > 0
+        self._start_worker()
 
         def put(*operands: np.ndarray) -> tuple[np.ndarray, ...]:
+            call = functools.partial(self._call, body, step, operands)
+            worker = self._start_worker()
+            if worker is None:
+                call()  # Python is shutting down.
+                return ()
             size = sum([operand.nbytes for operand in operands])
-            job = functools.partial(self._call, step, operands, size, label)
-            while True:
-                with self._lock:
-                    has_room = self._calls < MOST_CALLS and self._bytes + size <= MOST_BYTES
-                    if has_room or not self._calls or not is_bounded:
-                        self._calls, self._bytes = self._calls + 1, self._bytes + size
-                        self.nested += not is_bounded
-                        self._jobs.put(job)
-                        break
+            while not self._try_to_put(call, size, worker, is_nested):
                 time.sleep(_RETRY_SECONDS)
-            if self._served_in != os.getpid():
-                self._jobs.put(None)
-                _serve(self._jobs, self.workers)  # Python is shutting down.
             return ()
 
         return put
 
-    def _call(self, step: Step, operands: Sequence[np.ndarray], size: int, label: str) -> None:
-        self._label = label
+    def _start_worker(self) -> jobs.Worker | None:
+        if self._worker is None and not _is_closed:
+            with self._lock, contextlib.suppress(RuntimeError):  # Some Pythons start none at exit.
+                if self._worker is None:
+                    self._worker = jobs.Worker("placement-effect")
+                    weakref.finalize(self, self._worker.close).atexit = False
+        return self._worker
+
+    def _try_to_put(
+        self, call: Callable[[], None], size: int, worker: jobs.Worker, is_nested: bool
+    ) -> bool:
+        job = jobs.Job()
         with self._lock:
-            if failure := failures.get(self):
+            is_full = len(self._sizes) >= MOST_CALLS or self._bytes + size > MOST_BYTES
+            if is_full and self._sizes and not is_nested:
+                return False
+            self.nested += is_nested
+            job.start(functools.partial(self._call_and_make_room, job, call), worker)
+            # If Ctrl-C keeps these lines from running, the call runs all the same, uncounted.
+            self._sizes[job] = size
+            self._bytes += size
+        return True
+
+    def _call_and_make_room(self, job: jobs.Job, call: Callable[[], None]) -> None:
+        call()
+        with self._lock:
+            self._bytes -= self._sizes.pop(job, 0)
+
+    def _call(self, body: Body, step: Step, operands: Sequence[np.ndarray]) -> None:
+        self._label = _source.describe(body.name, body.line)
+        with self._lock:
+            failure = failures.get(self)
+            if failure is not None:
                 failure.skipped += 1
         try:
             if failure is None:
-                step(*operands)
+                with jax.profiler.TraceAnnotation(body.name):
+                    step(*operands)
             elif time.monotonic() > failure.warns_at:
-                failure.warns_at = float("inf")
+                failure.warns_at = math.inf
                 text = "The background effect %s failed with %r. Its calls are skipped until %s."
-                _logger.error(text, label, failure.error, "`placement.wait()` has raised that")
+                until = "`placement.wait()` has raised that"
+                _logger.error(text, self._label, failure.error, until)
         except BaseException as error:
-            failures[self] = _Failure(error, label, time.monotonic() + WARN_AFTER)
-        with self._lock:
-            self._calls, self._bytes = self._calls - 1, self._bytes - size
+            failures[self] = _Failure(error, self._label, time.monotonic() + WARN_AFTER)
 
     def drain(self, timeout: float | None = None) -> bool:
         """Whether the calls that are queued now have ended within `timeout` seconds."""
-        if not self._calls:
+        worker = self._worker
+        if worker is None:
             return True
-        reached = queue.SimpleQueue[bool]()
-        self._jobs.put(lambda: reached.put(True))
-        try:
-            return threads.receive(reached, timeout)
-        except queue.Empty:
-            return False
+        last = jobs.Job().start(lambda: None, worker)
+        return last.wait(timeout) or not self._sizes
 
     def overdue(self, timeout: float | None) -> HostTimeout:
+        calls = list(self._sizes)
+        stack = calls[0].stack() if calls else ""
         return HostTimeout(
             f"`placement.wait` gave up after {timeout} s, since the background effect "
-            f"{self._label} has {count(self._calls, 'call')} left. They go on, so wait again, or "
-            f"find why it is slow. It was at:\n{threads.stack_of(self._thread.ident or 0)}"
+            f"{self._label} has {count(len(calls), 'call')} left. They go on, so wait again, or "
+            f"find why it is slow. It was at:\n{stack}"
         )
 
     def take_failure(self) -> BaseException | None:
@@ -139,24 +156,20 @@ class Queue:
         self.drain()
         with self._lock:
             failure = failures.pop(self, None)
-        return failure and failure.noted()
+        if failure is None:
+            return None
+        return failure.noted()
 
     def retire(self) -> None:
-        self._jobs.put(None)
-        if self._served_in == os.getpid():
-            self._thread.join(1)
-        self._served_in = None
-
-
-def _serve(jobs: _Jobs, workers: threads.Pool) -> None:
-    while job := jobs.get():
-        job()
-        del job
-    threads.retire(workers)
+        worker, self._worker = self._worker, None
+        if worker is not None:
+            worker.retire()
 
 
 # Those that nobody has seen, oldest first.
 failures: dict[Queue, _Failure] = {}
+# Set once nothing will drain the queues any more. A call then runs at once.
+_is_closed = False
 _lock = threading.RLock()
 _by_function = weakref.WeakValueDictionary[Hashable, Queue]()
 _by_body = weakref.WeakKeyDictionary[Body, Queue]()
@@ -165,14 +178,17 @@ _by_body = weakref.WeakKeyDictionary[Body, Queue]()
 def of(body: Body) -> Queue:
     """The queue of a function, however often that is marked. It lives as long as the function."""
     fun = body.fun
+    owner: object = fun
     # Each access to a method makes a new object.
-    is_method = isinstance(fun, (types.MethodType, types.BuiltinMethodType))
-    owner = fun.__self__ if is_method and fun.__self__ is not None else fun
+    if isinstance(fun, (types.MethodType, types.BuiltinMethodType)) and fun.__self__ is not None:
+        owner = fun.__self__
     key = id(owner), getattr(fun, "__func__", None) or _source.name_of(fun)
     with _lock:
-        if (found := _by_function.get(key)) is None:
+        found = _by_function.get(key)
+        if found is None:
             found = _by_function[key] = Queue()
             with contextlib.suppress(TypeError):  # A list, for one, takes no weak reference.
+                # The finalizer does nothing. It only holds the queue for as long as its owner.
                 weakref.finalize(owner, id, found).atexit = False
         _by_body[body] = found
     return found
@@ -185,12 +201,17 @@ def every() -> list[Queue]:
 
 def drain_all(left: Callable[[], float | None]) -> Queue | None:
     """Wait for the queued calls, and those that they queue. Returns one that ran out of time."""
-    before = None
-    while before != (before := {each: each.nested for each in every() if each.nested}):
+    while True:
+        before = _nested_calls()
         for each in every():
             if not each.drain(left()):
                 return each
-    return None
+        if _nested_calls() == before:
+            return None
+
+
+def _nested_calls() -> dict[Queue, int]:
+    return {each: each.nested for each in every() if each.nested}
 
 
 def failed_among(bodies: Iterable[Body]) -> list[Queue]:
@@ -200,19 +221,32 @@ def failed_among(bodies: Iterable[Body]) -> list[Queue]:
 
 def raise_first_failure(some: Iterable[Queue]) -> None:
     for each in some:
-        if (error := each.take_failure()) is not None:
+        error = each.take_failure()
+        if error is not None:
             raise error
 
 
-# Registered on import, so that it runs after the handler that lets pending programs finish.
-@atexit.register
-def _drain_at_exit() -> None:
-    try:
-        drain_all(lambda: None)
-        for each in every():
-            each.retire()
-    except KeyboardInterrupt:
-        print("placement: interrupted, so queued effects were not run.", file=sys.stderr)
-    for failure in failures.copy().values():
+def close() -> None:
+    """End the threads of the drained queues. Later calls run on the thread that makes them."""
+    global _is_closed
+    _is_closed = True
+    for each in every():
+        each.retire()
+
+
+def print_unseen_failures() -> None:
+    for each in list(failures):
+        failure = failures.pop(each)
         print("placement: a background effect failed, and nothing waited for it.", file=sys.stderr)
         traceback.print_exception(failure.noted())
+
+
+def _leave_calls_to_parent() -> None:
+    global _lock
+    _lock = threading.RLock()
+    failures.clear()
+    for each in every():
+        each.empty()
+
+
+jobs.after_fork(_leave_calls_to_parent)

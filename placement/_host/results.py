@@ -1,8 +1,10 @@
 """Checking what a Python body returned against what it declared."""
 
 import contextlib
+import contextvars
+import functools
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +17,12 @@ from placement._compat.tracing import PyTreeDef
 from placement._errors import ResultError
 
 _DEFERRED = (types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType)
+_PLAIN_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
+_PLAIN_TYPES = frozenset({np.ndarray, bool, int, float, complex, *(t.type for t in _PLAIN_DTYPES)})
+# NumPy keeps its error state in a context variable. Running in a copy of this context is many
+# times quicker than `np.errstate`.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
 _KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
 
@@ -92,6 +100,49 @@ def as_declared(
         return array.astype(declared.dtype)
 
 
+def converter(
+    declared: jax.ShapeDtypeStruct, slow: Callable[[Any], np.ndarray], casts: bool
+) -> Callable[[Any], np.ndarray]:
+    """A function like `slow`, which is quick for NumPy's and Python's values that need no check.
+
+    Without `casts`, a float64 stays as it is.
+    """
+    shape, dtype = declared.shape, declared.dtype
+    if dtype not in _PLAIN_DTYPES:
+        return slow
+    kept = {dtype}
+    castable = {source for source in _PLAIN_DTYPES if _casts_without_check(source, dtype)}
+    if not casts and dtype.kind in "fc":
+        castable = set()
+        kept.add(np.result_type(dtype, np.float64))
+    asarray = np.asarray
+
+    def convert(value: Any) -> np.ndarray:
+        if type(value) in _PLAIN_TYPES:
+            array = asarray(value)
+            if array.shape == shape:
+                if array.dtype in kept:
+                    return array
+                if array.dtype in castable:
+                    return _QUIET.copy().run(array.astype, dtype)
+                if type(value) is int and dtype.kind in "iu":
+                    with contextlib.suppress(OverflowError):
+                        return asarray(value, dtype)
+        return slow(value)
+
+    return convert
+
+
+@functools.cache
+def _casts_without_check(source: np.dtype, declared: np.dtype) -> bool:
+    """Whether the cast can lose no more than precision."""
+    if declared.kind == "c":
+        return True
+    if declared.kind == "f":
+        return source.kind != "c"
+    return bool(np.can_cast(source, declared))
+
+
 def own_precision(value: Any, declared: np.dtype) -> np.dtype:
     """The inexact type that holds `value` as it is, and is of the kind that was declared."""
     # PyTorch and others have dtypes of their own, and a list may hold NumPy's scalars.
@@ -120,8 +171,10 @@ def leaves_of(
     """
     if none_is_zero and result is None:
         return [None] * tree.num_leaves
-    with contextlib.suppress(ValueError):
+    try:
         return tree.flatten_up_to(result)
+    except ValueError:
+        pass
     # NumPy and SciPy return named tuples where a plain one is the natural thing to declare.
     kind = tree.node_data()
     if kind is not None and kind[0] is tuple and isinstance(result, tuple):

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import warnings
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,6 +44,13 @@ class Adapter:
         declared = self.tree.unflatten([True] * self.tree.num_leaves)
         self._kept, self._wider = jax.tree.flatten(declared, is_leaf=lambda node: node is None)
         self._positional = call.arguments.tree.children()[0]
+        self._converters = list(map(self._converter, self.out_types, self._names))
+
+    def _converter(self, declared: Type, name: str) -> Callable[[Any], np.ndarray]:
+        """The function from what the body gave for one output to the array that crosses."""
+        check = self._whole if self.call.kind == "joint" else self._array
+        slow = functools.partial(check, declared=declared, name=name)
+        return results.converter(declared, slow, self._casts)
 
     @functools.cached_property
     def _argument_names(self) -> Sequence[str]:
@@ -51,12 +60,6 @@ class Adapter:
     def _takes_arrays(self) -> bool:
         positional = _pytrees.positional(len(self.in_types))
         return not self._keys and self.call.arguments.tree == positional
-
-    @property
-    def is_array_to_array(self) -> bool:
-        """Whether the body takes positional arrays, and gives one array."""
-        gives_array = self.tree == jax.tree.structure(0) and not tracing.is_key(self.out_types[0])
-        return gives_array and self._takes_arrays
 
     def _arguments(self, primals: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if self._keys:
@@ -96,43 +99,60 @@ class Adapter:
         if self.call.result_tree is None:
             results.require_done(result, self.owner)
             return ()
-        convert = self._whole if self.call.kind == "joint" else self._array
-        return tuple(
-            leaf
-            if type(leaf) is np.ndarray
-            and leaf.shape == declared.shape
-            and leaf.dtype == declared.dtype
-            else convert(leaf, declared, name)
-            for leaf, declared, name in zip(
-                self._leaves(result, "its result"), self.out_types, self._names
-            )
-        )
+        leaves = self._leaves(result, "its result")
+        return tuple([convert(leaf) for convert, leaf in zip(self._converters, leaves)])
 
     def _value(self, *primals: np.ndarray) -> tuple[np.ndarray, ...]:
         args, kwargs = self._arguments(primals)
         return self.outputs(self.body.fun(*args, **kwargs))
 
     def value_step(self) -> Step:
-        """The body itself. It goes without pytrees where its arguments and results have none."""
+        """The body itself."""
+        step = self._unwatched_step()
+        if self.call.watched:
+            return functools.partial(self._warning_of_writes, step)
+        return step
+
+    def _unwatched_step(self) -> Step:
+        """It goes without pytrees where the body's arguments and results have none."""
         fun, outputs = self.body.fun, self.outputs
         if not self._takes_arrays:
             return self._value
         if self.call.result_tree is None:
-            return lambda *primals: () if (result := fun(*primals)) is None else outputs(result)
-        if not self.is_array_to_array:
+
+            def effect(*primals: np.ndarray) -> tuple[np.ndarray, ...]:
+                result = fun(*primals)
+                if result is None:
+                    return ()
+                return outputs(result)
+
+            return effect
+        if self.tree != jax.tree.structure(0) or tracing.is_key(self.out_types[0]):
             return lambda *primals: outputs(fun(*primals))
         shape, dtype, ndarray = self.out_types[0].shape, self.out_types[0].dtype, np.ndarray
-        if not self._casts and jnp.issubdtype(dtype, jnp.floating):
-            dtype = np.dtype(np.float64)
-        scalar = dtype.type if not shape else None
+        (convert,) = self._converters
 
         def value(*primals: np.ndarray) -> tuple[np.ndarray, ...]:
             result = fun(*primals)
             if type(result) is ndarray and result.dtype is dtype and result.shape == shape:
                 return (result,)
-            return (np.asarray(result),) if type(result) is scalar else outputs(result)
+            return (convert(result),)
 
         return value
+
+    def _warning_of_writes(self, step: Step, *primals: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Run `step`, and warn if it writes to what the caller passed as a NumPy array."""
+        before = [zlib.crc32(primals[i].tobytes()) for i in self.call.watched]
+        outputs = step(*primals)
+        after = [zlib.crc32(primals[i].tobytes()) for i in self.call.watched]
+        if after != before:
+            warnings.warn(
+                f"{self.owner} writes to an argument that was passed as a NumPy array, but it gets "
+                "a copy, so the caller will not see that. Let it close over the array, or return "
+                "the new value.",
+                stacklevel=1,
+            )
+        return outputs
 
     def _pair(self, result: Any, rule: str, second: str) -> tuple[Any, Any]:
         if not isinstance(result, (tuple, list)) or len(result) != 2:

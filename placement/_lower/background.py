@@ -19,12 +19,11 @@ from jax.extend.mlir import ir
 from placement import _jaxprs
 from placement._compat import equations, lowering
 from placement._compat.tracing import Atom
-from placement._host.tickets import TICKET, Tickets
+from placement._host.tickets import TICKET
 from placement._lower import repairs
 from placement._lower.callback import CallbackPair, callback_p
 from placement._lower.compute_on import compute_on_p
 from placement._passes.ir import HostSegment, await_p, segment_p
-from placement._primitives.definitions import python_call
 
 
 def lowerable(
@@ -70,7 +69,7 @@ class _Rewriter:
     def __init__(self, eqns: Sequence[JaxprEqn], outvars: Sequence[Atom]) -> None:
         self.ends = {e.params["segment"]: i for i, e in enumerate(eqns) if e.primitive is await_p}
         self.out: list[JaxprEqn] = []
-        self._eqns, self._names, self._tickets = eqns, _jaxprs.Names(), Tickets()
+        self._eqns, self._names = eqns, _jaxprs.Names()
         self._in_flight: dict[HostSegment, tuple[int, Var, CallbackPair]] = {}
         self._last_read: dict[Var, int] = {}
         for place, atoms in enumerate(
@@ -96,13 +95,13 @@ class _Rewriter:
         work = self._eqns[place + 1 : self.ends[segment]]
         early = {var for other in work if other.primitive is await_p for var in other.invars}
         inputs = [var for var in _jaxprs.free_variables(work) if _can_tie(var) and var not in early]
-        ticket, pair = Var(TICKET), CallbackPair(self._tickets)
+        ticket, pair = Var(TICKET), CallbackPair()
         if segment.route == "compute_on":
             self._through([*filter(_can_tie, eqn.invars), *inputs], eqn)
             self.add(_whole(eqn, is_awaited_later=True))
         else:
             params = {"segment": segment, "shards": None, "half": pair.start}
-            operands = [*eqn.invars, *self._must_end_before(segment)]
+            operands = [*eqn.invars, *self._rivals(segment)]
             self.add(eqn.replace(operands, [ticket], callback_p, params))
             if segment.target.real.is_accelerator:
                 self._through([ticket, *inputs], eqn)
@@ -113,18 +112,10 @@ class _Rewriter:
                     self._names[var] = tied
         self._in_flight[segment] = place, ticket, pair
 
-    def _must_end_before(self, segment: HostSegment) -> list[Var]:
-        """The tickets of the runs that would make more calls of a body than it has workers."""
-
-        def takes_one_worker(some: HostSegment) -> bool:
-            calls = list(filter(None, map(python_call, some.work)))
-            return len(calls) == 1 and calls[0].kind == "value" and not calls[0].batch
-
-        rivals = [other for other in self._in_flight if other.bodies & segment.bodies]
-        if rivals and all(map(takes_one_worker, [segment, *rivals])):
-            (body,) = segment.bodies
-            rivals = rivals[: max(len(rivals) + 1 - body.workers, 0)]
-        return [self._in_flight[other][1] for other in rivals]
+    def _rivals(self, segment: HostSegment) -> list[Var]:
+        """The tickets of the runs in flight with which `segment` shares the workers of a body."""
+        pairs = self._in_flight.items()
+        return [ticket for other, (_, ticket, _) in pairs if other.bodies & segment.bodies]
 
     def wait(self, place: int, eqn: JaxprEqn) -> None:
         segment: HostSegment = eqn.params["segment"]

@@ -1,6 +1,5 @@
 """Lowering one segment to a callback, or a background one to two."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,10 +14,10 @@ from placement import _jaxprs, _source
 from placement._compat import effects, lowering, releases, tracing
 from placement._compat.tracing import Atom
 from placement._errors import PlacementError
-from placement._host import clients, pending
+from placement._host import clients, pending, tickets
 from placement._host.bodies import Step
 from placement._host.crossing import Crossing
-from placement._host.tickets import TICKET, Tickets
+from placement._host.tickets import TICKET
 from placement._lower import executable
 from placement._lower.devices import Arrays, Devices, Shards
 from placement._passes import packing
@@ -33,15 +32,14 @@ class CallbackPair:
 
     Attributes:
         start: The parameter `half` of the first. Its operands are the segment's and the tickets of
-            the runs that must end first, and its result is a ticket.
+            the runs that share its workers, and its result is a ticket.
         wait: That of the second. It takes the ticket, and may take a value that only orders it.
         crossing: Made when the first is lowered.
     """
 
     crossing: Crossing
 
-    def __init__(self, tickets: Tickets) -> None:
-        self.tickets = tickets
+    def __init__(self) -> None:
         self.start, self.wait = (self, "start"), (self, "wait")
 
 
@@ -123,8 +121,8 @@ def _crossing(ctx: lowering.Context, segment: HostSegment, limit: str, is_split:
         if segment.target.either.bars_callback_threads
         else "any",
         collective_limit=limit,
+        is_split=is_split,
     )
-    crossing.is_split = is_split
     if lowering.can_run(backend := lowering.backend_of(ctx)):
         pending.watch(backend)
     return crossing
@@ -192,28 +190,28 @@ def _lower(
         flags, outs = call(fun, flags, inward.send(values), outward.encoded, polled)
         return [*flags, *outward.receive(outs)]
 
-    def start(pair: CallbackPair, flags: Arrays, values: Arrays) -> Arrays:
-        step, count = pair.tickets.starting(work, len(inward.avals)), len(segment.invars)
+    def start(flags: Arrays, values: Arrays) -> Arrays:
+        step = tickets.starting(crossing, work, len(inward.avals))
+        count = len(segment.invars)
         buffers = [*inward.send(values[:count]), *values[count:]]
         flags, outs = call(served(crossing, step, [TICKET], False), flags, buffers, [TICKET], False)
         return [*flags, *outs]
 
-    def wait(pair: CallbackPair, flags: Arrays, values: Arrays) -> Arrays:
+    def wait(flags: Arrays, values: Arrays) -> Arrays:
         # It runs even after a failure, to end the run. So it gets that flag as a plain operand.
         clear = jnp.zeros((), jnp.int32)
         earlier, results = flags[0] if flags else clear, outward.encoded
-        fun = served(crossing, pair.tickets.awaiting(results), results, polled)
-        fun = pair.tickets.tidying(fun) if flags else fun
+        fun = served(crossing, tickets.awaiting(results), results, polled)
         flags, outs = call(fun, [clear], [earlier, *values], results, polled)
         return [*(jnp.where(earlier, earlier, flag) for flag in flags), *outward.receive(outs)]
 
     if half and half[1] == "wait":
-        crossing, cross = half[0].crossing, functools.partial(wait, half[0])
+        crossing, cross = half[0].crossing, wait
     else:
         crossing = _crossing(ctx, segment, "" if polled else limit, is_split=bool(half))
         work, cross = _work(segment, inward, outward, crossing), whole
         if half:
-            half[0].crossing, cross = crossing, functools.partial(start, half[0])
+            half[0].crossing, cross = crossing, start
     flags = int(shards is not None)
     return lowering.lower_untyped(ctx, lambda *xs: cross(xs[:flags], xs[flags:]), args)
 

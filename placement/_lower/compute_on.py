@@ -1,5 +1,6 @@
 """Lowering one segment to `compute_on`, in the form that the TPU and CUDA compilers accept."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 
@@ -90,7 +91,8 @@ def _lower(
     repairs.ask_for_host_code(platform)
     # Some lowering rules trace matrix products of their own.
     setting = default_precision_on_host(jax.config.jax_default_matmul_precision)
-    with jax.default_matmul_precision(setting), jax.enable_x64(_jaxprs.needs_x64(body.eqns)):
+    width = lowering.in_64_bits(ctx) if _jaxprs.needs_x64(body.eqns) else contextlib.nullcontext()
+    with jax.default_matmul_precision(setting), width:
         outs = lowering.call_on_host(ctx, body, operands)
     return _in_their_memories(outs, segment, platform)
 

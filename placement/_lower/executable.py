@@ -4,13 +4,13 @@ Its traced code is compiled for a private CPU client. Its Python bodies run betw
 """
 
 import collections
-import concurrent.futures
+import contextvars
+import functools
 import itertools
-import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +20,12 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from placement import _jaxprs
 from placement._compat import context, isolation, tracing
 from placement._compat.tracing import Atom, Jaxpr, array_type
-from placement._host import clients, guard, invoke
+from placement._host import clients, invoke, jobs, workers
 from placement._host.bodies import Step
 from placement._host.crossing import Crossing
 from placement._passes.packing import Packing
 from placement._primitives.definitions import python_p
 
-T = TypeVar("T")
 Constants = dict[Var, np.ndarray]
 
 _LARGE_BUFFER = 1 << 20
@@ -93,6 +92,7 @@ def _traced(
             jax.transfer_guard("allow"),
             jax.enable_x64(wide),
             jax.disable_jit(False),
+            context.standard_promotion(),
         ):
             if (compiled := _compiled.get(key)) is None:
                 types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*arrays, *inward.avals)]
@@ -105,8 +105,9 @@ def _traced(
             placed = [x if _is_sub_byte(x.dtype) else jax.device_put(x, sharding) for x in arrays]
         return isolation.on_numpy(compiled, placed, wide)
 
-    # A fresh thread is free of the mesh, the named axes and the trace that this one lowers under.
-    return _on_fresh_thread(prepare)
+    # Another thread is free of the mesh, the named axes and the trace that this one lowers under,
+    # and an empty context is free of the module that is being lowered.
+    return jobs.run(functools.partial(contextvars.Context().run, prepare), "", timeout=None)
 
 
 def _typed(x: jax.Array, atom: Atom) -> jax.Array:
@@ -118,22 +119,6 @@ def _untyped(x: Any, atom: Atom) -> jax.Array:
     if tracing.is_key(aval := array_type(atom)):
         return jax.random.key_data(x)
     return x if aval.dtype == jax.dtypes.float0 else jnp.asarray(x, aval.dtype)
-
-
-def _on_fresh_thread(fun: Callable[[], T]) -> T:
-    # Not an executor, which takes no work once the main thread has ended.
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
-
-    def run() -> None:
-        try:
-            future.set_result(fun())
-        except BaseException as error:
-            future.set_exception(error)
-
-    thread = threading.Thread(target=run, name="placement-compile")
-    thread.start()
-    thread.join()
-    return future.result()
 
 
 def _is_sub_byte(dtype: np.dtype) -> bool:
@@ -191,7 +176,7 @@ def _concurrent(eqns: Sequence[JaxprEqn]) -> Iterator[list[JaxprEqn]]:
     """Python calls in an order in which they can run, in groups that may run at once."""
     for is_effect, run in itertools.groupby(eqns, lambda eqn: bool(eqn.effects)):
         calls = list(run)
-        if is_effect or all(eqn.params["call"].body.workers == 1 for eqn in calls):
+        if is_effect or not any(_has_workers(eqn, calls) for eqn in calls):
             yield from ([eqn] for eqn in calls)
             continue
         depth: dict[Var, int] = {}
@@ -199,16 +184,19 @@ def _concurrent(eqns: Sequence[JaxprEqn]) -> Iterator[list[JaxprEqn]]:
         for eqn in calls:
             level = max((depth.get(var, 0) for var in _jaxprs.variables(eqn.invars)), default=0)
             depth.update(dict.fromkeys(eqn.outvars, level + 1))
-            body = eqn.params["call"].body
-            groups.setdefault((level, body if body.workers > 1 else eqn), []).append(eqn)
+            owner = eqn.params["call"].body if _has_workers(eqn, calls) else eqn
+            groups.setdefault((level, owner), []).append(eqn)
         yield from (groups[key] for key in sorted(groups, key=lambda key: key[0]))
+
+
+def _has_workers(eqn: JaxprEqn, among: Sequence[JaxprEqn]) -> bool:
+    return workers.are_several(eqn.params["call"].body, len(among))
 
 
 def _all_at_once(eqns: Sequence[JaxprEqn], crossing: Crossing) -> Step:
     """One step for independent calls of one body, which share its workers."""
     calls = [eqn.params["call"] for eqn in eqns]
-    lanes = min(len(calls), workers := calls[0].body.workers)
-    steps = [invoke.step_for(call, crossing, workers // lanes) for call in calls]
+    steps = [invoke.step_for(call, crossing) for call in calls]
     ends = list(itertools.accumulate((len(eqn.invars) for eqn in eqns), initial=0))
 
     def step(*operands: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -218,7 +206,7 @@ def _all_at_once(eqns: Sequence[JaxprEqn], crossing: Crossing) -> Step:
             for i, one in some:
                 found[i] = [out.copy() for out in one(*operands[ends[i] : ends[i + 1]])]
 
-        guard.in_parallel(run, steps, lanes)
+        workers.spread(calls[0].body, run, steps, len(steps))
         return tuple(out for i in range(len(steps)) for out in found[i])
 
     return step if steps[1:] else steps[0]

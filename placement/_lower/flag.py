@@ -35,7 +35,7 @@ from placement._compat.equations import COND, JIT, REMAT, SCAN, SHARD_MAP, WHILE
 from placement._compat.lowering import Context, Values
 from placement._compat.search import Search
 from placement._compat.tracing import Atom, Jaxpr
-from placement._host import crossing
+from placement._host import programs
 from placement._host.bodies import Step
 from placement._lower import background, devices, repairs
 from placement._lower.callback import callback_p
@@ -85,7 +85,7 @@ def carried(jaxpr: Jaxpr, device_count: int, platform: str) -> Jaxpr:
         return tracing.with_eqns(jaxpr, eqns)
     may_be_ignored = any(target.real.ignores_exceptions for target in targets)
     runtimes = list({segment.units[0].scope.runtime for segment in segments})
-    raiser = crossing.raiser(runtimes, logs=may_be_ignored)
+    raiser = programs.raiser(runtimes, logs=may_be_ignored)
     outvars = list(jaxpr.outvars)
     if has_copies:
         flag, outvars = _after_results(jaxpr, flag, eqns)

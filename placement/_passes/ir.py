@@ -14,7 +14,7 @@ from placement import _jaxprs, _source
 from placement._compat import effects, equations
 from placement._compat.tracing import Atom, Jaxpr, Traceback
 from placement._host.bodies import Body
-from placement._host.crossing import ProgramRuntime
+from placement._host.programs import ProgramRuntime
 from placement._primitives.contents import contents, contents_of_equation
 from placement._primitives.definitions import Mark, python_call
 from placement._targets.target import Target

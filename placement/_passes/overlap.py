@@ -4,10 +4,12 @@ The equation of such a segment stays where it starts. An equation of `await_p` s
 results arrive, and independent work lies between the two.
 """
 
+import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from placement import _jaxprs
+from placement._host.bodies import Body
 from placement._passes.ir import Block, Unit, await_p
 from placement._passes.schedule import Before
 
@@ -32,23 +34,50 @@ def _dependencies(block: Block, starts: Sequence[Unit]) -> tuple[Before, Mapping
     A background body fails only at its wait, so it may start before an earlier effect.
     """
     before = {unit: list(others) for unit, others in block.dependencies.items()}
-    index, effect_before = {unit: i for i, unit in enumerate(block.units)}, {}
-    python = {unit: unit.segment for unit in starts if unit.segment and unit.segment.bodies}
+    effect_before: dict[Unit, Unit] = {}
+    python = {unit for unit in starts if unit.segment and unit.segment.bodies}
     for first, second in block.ordered_pairs():
         if second in python:
             effect_before[second] = first
         elif first not in python:
             before[second].append(first)
-    for unit in block.units:
-        # The calls of one body take turns, also those inside control flow.
-        inside = {body for inner in unit.blocks for s in inner.segments() for body in s.bodies}
-        # An effect waits for the bodies before it. A loop with one does not: it is the work beside.
-        is_effect = unit.segment and unit.has_exact_effect
-        for start, segment in python.items() if inside or is_effect else ():
-            first, second = sorted((start, unit), key=index.__getitem__)
-            if (is_effect and first is start) or not inside.isdisjoint(segment.bodies):
-                before[second].append(first)
+    for first, second in (*_starts_before_effects(block, python), *_turns(block, python)):
+        before[second].append(first)
     return before, effect_before
+
+
+def _starts_before_effects(block: Block, starts: set[Unit]) -> Iterator[tuple[Unit, Unit]]:
+    """An effect waits for the bodies before it. A loop with one does not: it is the work beside.
+
+    Effects keep their own order, so each start is paired only with the next one.
+    """
+    waiting: list[Unit] = []
+    for unit in block.units:
+        if unit in starts:
+            waiting.append(unit)
+        elif unit.segment and unit.has_exact_effect:
+            yield from ((start, unit) for start in waiting)
+            waiting = []
+
+
+def _turns(block: Block, starts: set[Unit]) -> Iterator[tuple[Unit, Unit]]:
+    """Control flow that calls a body takes turns with the background runs of that body."""
+    in_background = {body for start in starts if start.segment for body in start.segment.bodies}
+    last_holder: dict[Body, Unit] = {}
+    started_since: dict[Body, list[Unit]] = collections.defaultdict(list)
+    for unit in block.units:
+        if unit in starts and unit.segment:
+            for body in unit.segment.bodies:
+                started_since[body].append(unit)
+                if body in last_holder:
+                    yield last_holder[body], unit
+            continue
+        segments = (segment for inner in unit.blocks for segment in inner.segments())
+        for body in {body for segment in segments for body in segment.bodies} & in_background:
+            yield from ((start, unit) for start in started_since.pop(body, ()))
+            if body in last_holder:
+                yield last_holder[body], unit
+            last_holder[body] = unit
 
 
 class _Order:

@@ -15,7 +15,7 @@ from jax.extend.source_info_util import new_name_stack
 from placement import _jaxprs
 from placement._compat import context, equations
 from placement._compat.tracing import Atom, Jaxpr
-from placement._host.crossing import ProgramRuntime
+from placement._host.programs import ProgramRuntime
 from placement._passes import assemble
 from placement._passes.ir import Block, Scope, Shardings, Unit, passed_in
 from placement._passes.sequence import Passes

@@ -12,7 +12,7 @@ from html import escape
 from typing import TYPE_CHECKING
 
 from placement._plan.phrases import HEADER, INEXACT, NUMERIC, cells, memory, verdict
-from placement._plan.segment import Segment
+from placement._plan.segment import Segment, is_awaited_later, running_beside
 from placement._plan.text import Frame, Node, outline, walk
 from placement._wording import count, head, human_bytes, printable, width
 
@@ -142,13 +142,13 @@ class _Drawing:
             first = next(inner for _, inner in walk([node]) if isinstance(inner, Segment))
             for entry in list(started):
                 alike = sum(other.name == entry[0].name for other, _, _ in started)
-                if alike > first._beside.count(entry[0].name.partition(" .. ")[0]):
+                if alike > running_beside(first).count(entry[0].name.partition(" .. ")[0]):
                     started.remove(entry)
                     self._await(*entry)
             if isinstance(node, Frame):
                 self._frame(node, depth)
             else:
-                if node._is_awaited_later:
+                if is_awaited_later(node):
                     started.append((node, self.y, self._running % _MOST_BARS))
                     self._running += 1
                 self._segment(node)
@@ -204,7 +204,7 @@ class _Drawing:
         if on_host:
             near, far = _DEVICE, _HOST - _BOX / 2
             self._transfer(near, far, self.y + 24, segment.bytes_in, label_above=True)
-            if not segment._is_awaited_later:
+            if not is_awaited_later(segment):
                 self._transfer(far, near, self.y + 52, segment.bytes_out, label_above=False)
         elif crosses:
             near, far = _DEVICE + _BOX / 2, _HOST - _BOX / 2

@@ -12,7 +12,7 @@ from placement import _jaxprs, _memory, _pytrees
 from placement._compat import equations, lowering, tracing
 from placement._compat.tracing import Jaxpr
 from placement._errors import PlacementError
-from placement._host.crossing import ProgramRuntime
+from placement._host.programs import ProgramRuntime
 from placement._passes import sides
 from placement._passes.ir import Scope
 from placement._passes.partition import Machine, partition

@@ -36,6 +36,28 @@ class Segment:
     bytes_in: int
     bytes_out: int
     primitives: tuple[str, ...]
-    # For the picture: whether later segments run beside it, and which earlier ones still run.
-    _is_awaited_later: bool = field(default=False, repr=False)
-    _beside: tuple[str, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overlapped(Segment):
+    """A segment that runs at the same time as another, with what the picture needs for that.
+
+    These are no fields of `Segment`, since users' `astuple` and `asdict` of one must not change.
+
+    Attributes:
+        _is_awaited_later: Whether later segments run beside it.
+        _beside: The names of the earlier ones that are still running.
+    """
+
+    _is_awaited_later: bool = field(repr=False)
+    _beside: tuple[str, ...] = field(repr=False)
+
+
+def is_awaited_later(segment: Segment) -> bool:
+    return isinstance(segment, Overlapped) and segment._is_awaited_later
+
+
+def running_beside(segment: Segment) -> tuple[str, ...]:
+    if isinstance(segment, Overlapped):
+        return segment._beside
+    return ()

@@ -12,7 +12,7 @@ from placement._compat import equations, tracing
 from placement._compat.tracing import Atom
 from placement._passes.ir import Block, HostSegment, Unit, await_p, eqns_of
 from placement._plan.advice import Occurrence, Position
-from placement._plan.segment import Segment
+from placement._plan.segment import Overlapped, Segment
 from placement._primitives.definitions import MARKS, inline_p
 
 # Crossings, bytes to the host and bytes to the device.
@@ -102,11 +102,11 @@ class Summary:
         if beside:
             note = f"runs beside {', '.join(dict.fromkeys(beside))}"
             fields["reason"] = "; ".join(filter(None, [fields["reason"], note]))
-        path = "/".join(at.path)
-        segment = Segment(
-            path=path, runs=runs, _is_awaited_later=overlaps, _beside=beside, **fields
-        )
-        self.segments.append(segment)
+        fields |= {"path": "/".join(at.path), "runs": runs}
+        if overlaps or beside:
+            self.segments.append(Overlapped(_is_awaited_later=overlaps, _beside=beside, **fields))
+        else:
+            self.segments.append(Segment(**fields))
         self.exact &= at.known or not any(per_run)
         return per_run[0] * at.times, per_run[1] * at.times, per_run[2] * at.times
 

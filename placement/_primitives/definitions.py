@@ -14,7 +14,7 @@ from placement import _jaxprs, _pytrees
 from placement._compat import effects, equations, tracing, transforms
 from placement._compat.tracing import Atom, Jaxpr
 from placement._host.bodies import Call
-from placement._host.crossing import ProgramRuntime
+from placement._host.programs import ProgramRuntime
 from placement._primitives import refusals
 from placement._targets.platforms import Name
 

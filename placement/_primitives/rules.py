@@ -28,16 +28,11 @@ Shape = tuple[int, ...]
 _EFFECTS = {None: frozenset(), "exact": effects.EXACT, "inexact": effects.INEXACT}
 
 
-def bind_python(call: Call, arrays: Sequence[Any]) -> Any:
-    """Make a `value` call on its arrays, and give the result its structure."""
-    is_eager = context.is_untransformed()
-    if is_eager and set(map(type, arrays)) <= {context.Array}:
-        results = python_p.impl(*arrays, call=call)  # As `bind` would, only sooner.
-    else:
-        if not is_eager:
-            counting.prepare_for(call.body)
-        results = python_p.bind(*tracing.vary_alike(arrays), call=call)
-    return None if call.result_tree is None else call.result_tree.unflatten(results)
+def bind_python(call: Call, arrays: Sequence[Any]) -> Sequence[jax.Array]:
+    """Make a `value` call on its arrays."""
+    if not context.is_untransformed():
+        counting.prepare_for(call.body)
+    return python_p.bind(*tracing.vary_alike(arrays), call=call)
 
 
 def _shardings(operands: Sequence[ShapedArray]) -> Callable[[Shape], jax.NamedSharding | None]:

@@ -11,6 +11,7 @@ import pytest
 
 import placement
 from placement import _calls
+from placement._plan.segment import is_awaited_later
 from tools import compilers
 
 only_tpu = pytest.mark.parametrize("machine", ["v5e"])
@@ -66,7 +67,7 @@ def _callbacks_in_the_text(plan, args):
     """The least and the most that a plan allows."""
     callbacks = [segment for segment in plan.host_segments if segment.route == "callback"]
     # One that runs in the background has a start and a wait.
-    split = [segment for segment in callbacks if segment._is_awaited_later]
+    split = list(filter(is_awaited_later, callbacks))
     paths = [segment.path for segment in (*callbacks, *split)]
     several = any(
         x.sharding.num_devices > 1 for x in jax.tree.leaves(args) if hasattr(x, "sharding")
@@ -99,7 +100,7 @@ def compile_as_planned(
     plan = placement.plan(jitted)(*args)
     assert plan.target == compilers.MACHINES[machine]
     if as_called and plan.blocks and plan.target == "gpu":
-        jitted = jitted._calls.form(_calls.with_hidden_effects)
+        jitted = jitted._calls.forms.with_last_result(_calls.with_hidden_effects)
     text = jitted.lower(*args).compile().as_text()
     found, promised = found_in(text), promised_by(plan)
     least, most = _callbacks_in_the_text(plan, args)

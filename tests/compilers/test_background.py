@@ -81,7 +81,10 @@ def test_the_form_that_a_blocking_call_runs_has_the_same_crossings(count, machin
         return update(state, x)
 
     args = on_target((to_host(jnp.asarray(A)), A), machine, count)
-    plain, sealed = (f.lower(*args) for f in (step, step._calls.form(_calls.with_hidden_effects)))
+    plain, sealed = (
+        f.lower(*args)
+        for f in (step, step._calls.forms.with_last_result(_calls.with_hidden_effects))
+    )
     assert found_in(sealed.compile().as_text()) == found_in(plain.compile().as_text())
     for pattern in ("aliasing_output|buffer_donor", 'memory_kind = "pinned_host"'):
         found = [re.findall(pattern, lowered.as_text()) for lowered in (plain, sealed)]

@@ -284,7 +284,7 @@ def test_the_form_that_returns_its_failure_flag(count, machine):
         out_shardings=jax.NamedSharding(mesh, P("device"), memory_kind="pinned_host"),
     )
     compiled = (
-        step._calls.form(_calls.with_flag)
+        step._calls.forms.with_last_result(_calls.with_flag)
         .lower(*on_target((to_host(A), A), machine, count))
         .compile()
     )

@@ -13,9 +13,9 @@ import jax, jax.numpy as jnp, numpy as np
 from jax import P, lax
 import placement
 from placement import on_host
-from placement._host import crossing
+from placement._host import crossing, watchdog
 
-crossing.POLL_SECONDS, crossing.WARN_AFTER = 0.2, 2
+crossing.POLL_SECONDS, watchdog.WARN_AFTER = 0.2, 2
 mesh = jax.sharding.Mesh(jax.devices(), ("i",))
 x = jax.device_put(np.arange(2.0, dtype=np.float32), jax.NamedSharding(mesh, P("i")))
 calls = []

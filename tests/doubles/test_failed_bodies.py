@@ -14,7 +14,7 @@ from jax.experimental import io_callback
 
 import placement
 from placement import on_host
-from placement._host import crossing
+from placement._host import programs
 from tests.support import program_fails
 from tests.support.processes import DOUBLE, run_script
 from tests.support.ways import BOTH_JITS, JITS, each_double
@@ -221,7 +221,7 @@ def test_under_the_tpus_double_a_call_returns_before_its_body_runs():
     result = jax.jit(body)(jnp.ones(3))
     returned.set()
     assert result.tolist() == [1] * 3 and answers == [True]
-    assert crossing.must_return_flag()
+    assert programs.must_return_flag()
 
 
 @pytest.mark.cpu

@@ -154,7 +154,7 @@ def test_a_scan_of_no_steps_runs_no_body(derive):
 def test_each_element_of_a_batch_has_the_whole_timeout(way):
     limits = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("placement._host.threads.run", lambda f, _, t, __: limits.append(t) or f())
+        patch.setattr("placement._host.jobs.run", lambda f, _, t, __: limits.append(t) or f())
         settled(way(jax.vmap(like_first(np.sin, timeout=7))), jnp.ones(3))
     assert limits == [7] * 3
 

@@ -14,10 +14,15 @@ MODULES = {
 }
 
 
+def tree_of(module):
+    return ast.parse(MODULES[module].read_text(encoding="utf-8"))
+
+
 def imports_of(module):
-    """The modules that its import statements name, including those inside functions."""
-    found = set()
-    for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
+    """The modules that its import statements name, but not those for type checkers alone."""
+    found, tree = set(), tree_of(module)
+    tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
@@ -40,7 +45,7 @@ def test_there_is_no_import_cycle(depth):
 
 
 def test_plans_import_no_jax_even_indirectly():
-    reached, waiting = set(), {name for name in MODULES if name.startswith("placement._plan")}
+    reached, waiting = set(), {"placement._plan.plan"}
     while waiting:
         reached.add(module := waiting.pop())
         waiting |= imports_of(module) - reached if module in MODULES else set()
@@ -50,9 +55,9 @@ def test_plans_import_no_jax_even_indirectly():
 
 # Each may import only from those before it.
 LAYERS = """
-    _errors _plan _compat _source _jaxprs _pytrees _targets _host _primitives _passes _lower _eager
-    _options _memory _advice _footprint _explain _python _x64 _marks _calls _jit _progress
-    _profile _wait _doctor __main__
+    _errors _wording _keys _compat _source _jaxprs _pytrees _user_function _options _targets _host
+    _primitives _passes _lower _eager _memory _plan _returns _python _x64 _regions _decorators
+    _marks _calls _jit _progress _profile _wait _doctor __main__
 """.split()  # noqa: SIM905
 
 
@@ -64,8 +69,24 @@ def test_imports_go_one_way():
 
 
 def test_no_two_modules_have_one_name():
-    names = [module.rpartition(".")[2].strip("_").removesuffix("s") for module in MODULES]
+    stems = [path.stem for path in MODULES.values() if path.stem != "__init__"]
+    names = [stem.strip("_").removesuffix("s") for stem in stems]
     assert len(set(names)) == len(names)
+
+
+def test_no_package_holds_logic():
+    for module, path in MODULES.items():
+        if path.stem == "__init__":
+            for node in tree_of(module).body[1:]:
+                assert isinstance(node, ast.ImportFrom) or ast.unparse(node).startswith("__all__")
+
+
+def test_no_module_tests_the_name_of_a_platform():
+    """What a platform can do is a field of it. The doctor reports on the machine by its name."""
+    comparison = r'(==|!=|\bin) \(?"(cpu|gpu|cuda|rocm|tpu)"|"(cpu|gpu|cuda|rocm|tpu)" (not )?in'
+    for module, path in MODULES.items():
+        if not module.startswith(("placement._compat", "placement._doctor")):
+            assert not re.search(comparison, path.read_text(encoding="utf-8")), module
 
 
 def test_only_compat_knows_jaxs_private_names_its_version_and_its_parameters():

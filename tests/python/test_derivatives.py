@@ -12,7 +12,7 @@ from jax import lax
 
 import placement
 from placement import PlacementError, on_host
-from placement._host import pullbacks
+from placement._options import RuleOptions
 from tests.support import assert_same
 from tests.support.derivatives import (
     FORWARD,
@@ -110,7 +110,7 @@ def test_rules_may_write_to_what_they_are_given(way):
 
 @both_jits
 def test_evicted_pullbacks_are_rebuilt_from_the_primals(way):
-    count, calls = pullbacks.CAPACITY + 20, collections.Counter()
+    count, calls = RuleOptions.pullbacks + 20, collections.Counter()
     x, y = np.random.default_rng(0).uniform(1, 2, 2).astype(np.float32)
     found = way(gradient(scanned(host_wave(calls), count)))(x, y)
     assert_same(found, gradient(scanned(wave, count))(x, y), 1e-4)
@@ -137,10 +137,10 @@ def test_the_store_holds_a_bounded_number_of_pullbacks():
         step(1.0)
     assert not alive
     jitted = jax.jit(f)
-    for _ in range(2 * pullbacks.CAPACITY):
+    for _ in range(2 * RuleOptions.pullbacks):
         jax.block_until_ready(jax.vjp(jitted, 1.0))
     gc.collect()
-    assert len(alive) <= pullbacks.CAPACITY + 1
+    assert len(alive) <= RuleOptions.pullbacks + 1
 
 
 @three_ways

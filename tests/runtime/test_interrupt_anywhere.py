@@ -16,7 +16,8 @@ import pytest
 import placement
 from placement import on_host
 from placement._compat import isolation
-from placement._host import interrupts, threads
+from placement._host import interrupts, watchdog
+from placement._host import programs as runtimes
 from tests.support.ways import like_first
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
@@ -89,11 +90,12 @@ def test_an_interrupt_at_any_line_leaves_nothing_changed(name):
     read_settings, _ = isolation.saved_state()
     settings = read_settings()
     for step in itertools.count():
-        with mock.patch.object(interrupts, "_GRACE_SECONDS", 0):
+        with mock.patch.object(runtimes, "GRACE_SECONDS", 0):
             if not interrupted_at(step, call, files):
                 break
         assert read_settings() == settings and jax.default_device.value is None, step
-        assert not interrupts._awaited and not threads._busy, step
+        assert interrupts._relay().call is None and signal.set_wakeup_fd(-1) == -1, step
+        assert threading.get_ident() not in [job.thread for job in watchdog.running_crossings()]
         assert call().tolist() == [2, 4], step
         placement.wait()
     assert step > 20

@@ -12,7 +12,7 @@ import pytest
 
 import placement
 from placement import on_host
-from placement._host import threads
+from placement._host import jobs
 from tests.support.processes import run_script
 from tests.support.ways import like_first, spin
 
@@ -159,6 +159,6 @@ def test_an_interrupt_between_the_start_of_a_body_and_the_wait_ends_the_body():
         assert started.wait(10)
         raise KeyboardInterrupt
 
-    with mock.patch.object(threads.Job, "wait", interrupted), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(jobs.Job, "wait", interrupted), pytest.raises(KeyboardInterrupt):
         like_first(body, timeout=100)(np.float32(0))
     assert ended.wait(10)

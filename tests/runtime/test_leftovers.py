@@ -133,7 +133,7 @@ def test_a_body_that_names_devices_does_not_deadlock(how):
 
 def test_a_signature_without_python_does_not_block_because_another_does(monkeypatch):
     waits = []
-    monkeypatch.setattr("placement._host.crossing._wait_for", lambda *_: waits.append(1))
+    monkeypatch.setattr("placement._host.programs._wait_for", lambda *_: waits.append(1))
     body = on_host.python(abs, returns=lambda x: x)
     f = placement.jit(lambda x, logs: body(x) if logs else -x, static_argnums=1)
     for logs in (True, False, False, True, False):

@@ -87,9 +87,9 @@ def test_a_long_segment_logs_one_warning_with_its_name_and_stack():
     done = run_script("""
         import time
         import placement
-        from placement._host import crossing
+        from placement._host import watchdog
 
-        crossing.WARN_AFTER = 1
+        watchdog.WARN_AFTER = 1
 
         def dawdle(seconds):
             time.sleep(float(seconds))

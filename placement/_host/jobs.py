@@ -1,0 +1,345 @@
+"""`Job`: the one way in which host work gets onto a thread, is awaited, and is stopped."""
+
+import atexit
+import contextlib
+import contextvars
+import ctypes
+import itertools
+import math
+import os
+import queue
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar
+
+from placement._errors import HostTimeout
+
+T = TypeVar("T")
+
+# The longest that a wait goes without running Python code. Only then can an exception that was
+# sent to the waiting thread, or a signal that another thread took, be raised in it.
+_WAKE_SECONDS = 0.1
+# XLA's own threads have this much, and LAPACK needs it.
+_LEAST_STACK = 8 << 20
+# Stands for a stack without a limit. Only the pages that are used take memory.
+_LARGE_STACK = 256 << 20
+
+# The jobs that are running now.
+running: set["Job"] = set()
+# The jobs that a later callback will ask for by number.
+_by_ticket: dict[int, "Job"] = {}
+_numbers = itertools.count()
+_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+_starting = threading.Lock()
+
+
+class Stopped(BaseException):
+    """Ends a job that nobody waits for. It is no `Exception`, which a retry loop would catch."""
+
+
+class Job:
+    """One call of a function, on a worker or on the thread that asks for it.
+
+    Attributes:
+        owner: The crossing that it belongs to, if Ctrl-C and the watchdog should see it.
+        thread: The identifier of the thread that runs it, once it has started.
+        context: Its context variables, if it runs on a worker.
+        seconds: How long it took on a worker, from `start` to its end.
+    """
+
+    thread: int | None = None
+    context: contextvars.Context | None = None
+    seconds = 0.0
+    is_stopped = False
+    is_finished = False
+    _awaited_by: int | None = None
+    _value: Any = None
+    _error: BaseException | None = None
+
+    def __init__(self, owner: object = None) -> None:
+        self.owner = owner
+        # Holds `thread` for exactly as long as an exception may be sent there.
+        self._open_thread: list[int] = []
+        self._finished: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def run_here(self, fun: Callable[..., T], args: Sequence[object]) -> T:
+        """Call `fun` on this thread, where `stop` can end it."""
+        try:
+            self.thread = threading.get_ident()
+            self._open_thread.append(self.thread)
+            running.add(self)
+            if self.is_stopped:
+                raise Stopped
+            return fun(*args)
+        finally:
+            # Python raises a sent exception only after a call, so both of these lines run.
+            del self._open_thread[:]
+            running.discard(self)
+
+    def start(
+        self,
+        fun: Callable[[], object],
+        on: "Pool | Worker | None" = None,
+        context: contextvars.Context | None = None,
+    ) -> Self:
+        """Call `fun` on a worker, with this thread's context variables, such as `np.errstate`."""
+        self.context = contextvars.copy_context() if context is None else context
+        task = _Task(self, fun, self.context, time.monotonic())
+        try:
+            (on or _shared).submit(task)
+        except RuntimeError:
+            # Some Pythons start no thread at exit, when effects may still be pending.
+            task.run()
+            task.announce()
+        return self
+
+    def wait(self, timeout: float | None) -> bool:
+        """Whether it has finished within `timeout` seconds."""
+        left = math.inf if timeout is None else timeout
+        deadline = time.monotonic() + left
+        try:
+            self._awaited_by = threading.get_ident()
+            while not self.is_finished and left > 0:
+                with contextlib.suppress(queue.Empty):
+                    self._finished.get(timeout=min(left, _WAKE_SECONDS))
+                left = deadline - time.monotonic()
+        finally:
+            self._awaited_by = None
+        return self.is_finished
+
+    def result(self) -> Any:
+        """What the finished function returned. If it raised, so does this."""
+        if self._error is None:
+            return self._value
+        try:
+            raise self._error
+        finally:
+            self._error = None  # Its traceback leads back to this job.
+
+    def stop(self, error: type[BaseException] = Stopped) -> None:
+        """Raise `error` in this job when it next runs Python code, unless it has ended."""
+        if self.is_finished:
+            return
+        self.is_stopped = True
+        threads = map(ctypes.c_ulong, self._open_thread)
+        errors = itertools.repeat(ctypes.py_object(error))
+        # This line runs no Python code and keeps the GIL. So the job cannot end between the look
+        # at its thread and the sending, and the exception never reaches other work on that thread.
+        list(map(ctypes.pythonapi.PyThreadState_SetAsyncExc, threads, errors))
+        self._open_thread.clear()
+
+    def stack(self) -> str:
+        """Where it is now, or where the job is that it waits for."""
+        if self.thread is None:
+            return ""
+        for other in running.copy():
+            if other._awaited_by == self.thread:
+                return other.stack()
+        frame = sys._current_frames().get(self.thread)
+        if frame is None:
+            return ""
+        return "".join(traceback.format_stack(frame))
+
+    def ticket(self) -> int:
+        """A positive int32, by which `find` and `claim` give this job."""
+        number = 1 + next(_numbers) % (2**31 - 1)
+        _by_ticket[number] = self
+        return number
+
+
+def find(ticket: int) -> Job | None:
+    return _by_ticket.get(ticket)
+
+
+def claim(ticket: int) -> Job | None:
+    """The job of a ticket, which is then spent. `None` if Ctrl-C has stopped that job."""
+    return _by_ticket.pop(ticket, None)
+
+
+def stop_unclaimed(is_chosen: Callable[[object], bool]) -> None:
+    """Stop the jobs with a ticket whose owners are chosen, since their program has been ended."""
+    for ticket, job in _by_ticket.copy().items():
+        if is_chosen(job.owner):
+            _by_ticket.pop(ticket, None)
+            job.stop()
+
+
+def run(
+    fun: Callable[[], T],
+    label: str,
+    timeout: float | None,
+    pool: "Pool | None" = None,
+) -> T:
+    """Call `fun` on a worker and wait for it. It is stopped if the wait ends in any other way."""
+    job = Job()
+    try:
+        job.start(fun, pool)
+        if not job.wait(timeout):
+            whereabouts = f"It was at:\n{job.stack()}"
+        elif timeout is not None and job.seconds > timeout:
+            whereabouts = f"It took {job.seconds:.3g} s, and may have held the GIL all that time."
+        else:
+            return job.result()
+    finally:
+        job.stop()
+    raise HostTimeout(
+        f"{label} ran past its timeout of {timeout:g} s. Raise `timeout=`, or find why it is "
+        f"slow. {whereabouts}"
+    )
+
+
+class _Task:
+    """A job on its way to a worker. The job does not hold its function, and so its arguments."""
+
+    def __init__(
+        self, job: Job, fun: Callable[[], object], context: contextvars.Context, since: float
+    ) -> None:
+        self.job = job
+        self._fun = fun
+        self._context = context
+        self._since = since
+
+    def run(self) -> None:
+        try:
+            self.job._value = self.job.run_here(self._context.run, [self._fun])
+        except BaseException as error:
+            self.job._error = error
+        del self._fun
+        self.job.seconds = time.monotonic() - self._since
+
+    def announce(self) -> None:
+        self.job.is_finished = True
+        self.job._finished.put(None)
+
+
+class Worker:
+    """A thread that runs jobs in order. It is a daemon, since a body may never return.
+
+    Args:
+        idle: The list that it joins whenever it has finished a job.
+    """
+
+    def __init__(self, name: str, idle: list["Worker"] | None = None) -> None:
+        self._idle = idle
+        self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
+        self._thread = start_thread(name, self._serve)
+
+    def submit(self, task: _Task) -> None:
+        self._tasks.put(task)
+
+    def close(self) -> None:
+        """Have the thread end after the jobs that it has been given."""
+        self._tasks.put(None)
+
+    def retire(self) -> None:
+        """Let the thread free its state before Python ends. SciPy's sparse solver needs that."""
+        self.close()
+        self._thread.join(1)
+
+    def _serve(self) -> None:
+        while self._serve_one():
+            pass
+
+    def _serve_one(self) -> bool:
+        task = self._tasks.get()
+        if task is None:
+            return False
+        task.run()
+        # A job that was stopped may have left anything in the thread's own state.
+        is_fit = not task.job.is_stopped
+        if is_fit and self._idle is not None:
+            self._idle.append(self)
+        task.announce()
+        return is_fit
+
+
+class Pool:
+    """Workers that are used again. Each job gets one to itself."""
+
+    def __init__(self) -> None:
+        self._idle: list[Worker] = []
+        _pools.add(self)
+        weakref.finalize(self, _close_all, self._idle).atexit = False
+
+    def submit(self, task: _Task) -> None:
+        try:
+            worker = self._idle.pop()
+        except IndexError:
+            worker = Worker("placement-body", self._idle)
+        worker.submit(task)
+
+    def reserve(self) -> None:
+        """Have a worker ready for a job that starts at exit, when some Pythons start no thread."""
+        if not self._idle:
+            with contextlib.suppress(RuntimeError):
+                self._idle.append(Worker("placement-body", self._idle))
+
+    def retire(self) -> None:
+        while self._idle:
+            self._idle.pop().retire()
+
+
+def _close_all(workers: list[Worker]) -> None:
+    for worker in workers:
+        worker.close()
+
+
+_shared = Pool()
+
+
+def reserve(pool: Pool | None = None) -> None:
+    (pool or _shared).reserve()
+
+
+def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
+    """Start a daemon thread whose stack is at least as large as that of the main thread."""
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    with _starting:
+        # Python has only one setting for all new threads, which cannot be read without a change.
+        before = threading.stack_size()
+        try:
+            threading.stack_size(max(before, _stack_size()))
+            thread.start()
+        finally:
+            threading.stack_size(before)
+    return thread
+
+
+def _stack_size() -> int:
+    if sys.platform == "win32":
+        return _LEAST_STACK
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_STACK)[0]
+    if limit == resource.RLIM_INFINITY:
+        return _LARGE_STACK
+    return min(max(limit, _LEAST_STACK), _LARGE_STACK)
+
+
+def after_fork(reset: Callable[[], object]) -> None:
+    """Have a forked child call `reset`. It has only the thread that forked."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
+
+
+def _forget_other_threads() -> None:
+    global _starting
+    _starting = threading.Lock()
+    _by_ticket.clear()
+    running.clear()
+    for pool in _pools:
+        pool._idle.clear()
+
+
+def _retire_all() -> None:
+    for pool in list(_pools):
+        pool.retire()
+
+
+after_fork(_forget_other_threads)
+# Handlers run last in, first out, so this one runs after those of `shutdown`.
+atexit.register(_retire_all)

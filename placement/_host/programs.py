@@ -1,0 +1,311 @@
+"""`ProgramRuntime`: what the crossings of one program share with the calls that wait for it."""
+
+import contextlib
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NoReturn
+
+import jax
+import jax.core
+import numpy as np
+
+from placement._compat import context, effects
+from placement._host import failures, interrupts, jobs, pending, pullbacks
+from placement._host.bodies import Body, Step
+from placement._targets import target
+
+# What a jitted function returns for a blocking call to wait on:
+#   "results": only its results.
+#   "marker": its results, and `None` or an array that is ready when the program is.
+#   "flag": the same, but that array is the failure flag, which JAX does not raise.
+#   "nothing": only its results, and the call does not wait. Ctrl-C still arrives as itself.
+Awaits = Literal["results", "marker", "flag", "nothing"]
+
+# How long an interrupted caller waits for the next crossing to end its program.
+GRACE_SECONDS = 1.0
+# Nobody claims the failures of a plain `jax.jit`, so a program keeps only its newest.
+_KEPT_FAILURES = 256
+
+_logger = logging.getLogger("placement")
+# The runtimes that have a crossing.
+every: "weakref.WeakSet[ProgramRuntime]" = weakref.WeakSet()
+
+
+class BlockingCall:
+    """One call that waits for its program.
+
+    Attributes:
+        awaited: The arrays that it waits for, once the program has been dispatched.
+        saved: The pullbacks that its program has stored.
+    """
+
+    owes_interrupt = False
+    awaited: Any = None
+
+    def __init__(self, runtime: "ProgramRuntime") -> None:
+        self.runtime = runtime
+        self.thread = threading.get_ident()
+        self.saved: list[tuple[pullbacks.Store, int]] = []
+
+    def interrupt(self) -> None:
+        self.runtime.interrupt(self)
+
+
+class ProgramRuntime:
+    """Keeps the failures of a program's crossings, and runs its blocking calls.
+
+    Attributes:
+        interrupted: The call that Ctrl-C has ended. Each crossing looks at this first.
+    """
+
+    def __init__(self) -> None:
+        self.interrupted: BlockingCall | None = None
+        self._lock = threading.RLock()
+        self._calls: set[BlockingCall] = set()
+        self._crossings: weakref.WeakSet[object] = weakref.WeakSet()
+        self._bodies: weakref.WeakSet[Body] = weakref.WeakSet()
+        # By number, the text of each failure, and the exceptions that a caller may still claim.
+        self._texts: dict[int, str] = {}
+        self._errors: dict[int, BaseException] = {}
+        # A result of a program that went on after its caller was interrupted.
+        self._left_running: list[Any] = []
+
+    def adopt(self, crossing: object) -> None:
+        with self._lock:
+            self._crossings.add(crossing)
+        every.add(self)
+
+    def note_body(self, body: Body) -> None:
+        with self._lock:
+            self._bodies.add(body)
+
+    def bodies(self) -> list[Body]:
+        with self._lock:
+            return list(self._bodies)
+
+    def note_saved(self, store: pullbacks.Store, serial: int) -> None:
+        """Tell the blocking call that it has stored pullbacks, if there is only one such call."""
+        calls = list(self._calls)
+        if len(calls) == 1:
+            calls[0].saved.append((store, serial))
+
+    def record(self, error: BaseException) -> int:
+        """Keep the exception of a crossing, and return its number."""
+        number = failures.new_number()
+        text = failures.text_of(error)
+        with self._lock:
+            self._texts[number] = text
+            # An exception holds its crossing's operands, so keep it only for a caller who waits.
+            if self._calls:
+                self._errors[number] = error
+            if len(self._texts) > _KEPT_FAILURES:
+                oldest = next(iter(self._texts))
+                del self._texts[oldest]
+                self._errors.pop(oldest, None)
+        return number
+
+    def text_of(self, number: int) -> str | None:
+        return self._texts.get(number)
+
+    def call(
+        self,
+        awaits: Awaits,
+        jitted: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        must_wait: Callable[..., bool] | None = None,
+    ) -> Any:
+        """Start the program, wait for it, and raise what its bodies raised.
+
+        `must_wait(args, kwargs)` is asked once it has started, and may call the wait off.
+        """
+        call = BlockingCall(self)
+        try:
+            self._calls.add(call)
+            arguments = call, awaits, jitted, args, kwargs, must_wait
+            results = interrupts.listening(call, self._run, arguments)
+        except KeyboardInterrupt as interrupt:
+            self._end_interrupted(call)
+            # What it displaced is only JAX's report of the same interrupt.
+            raise interrupt from None
+        finally:
+            self._calls.discard(call)
+            if self._errors:
+                self._drop_unclaimed_errors()
+        if call.saved:
+            pullbacks.free_with_handles(call.saved, results)
+        return results
+
+    def _run(
+        self,
+        call: BlockingCall,
+        awaits: Awaits,
+        jitted: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        must_wait: Callable[..., bool] | None,
+    ) -> Any:
+        try:
+            if awaits == "nothing":
+                return jitted(*args, **kwargs)
+            # An earlier call that did not block may have failed, and would fail this one too.
+            earlier = pending.settled_tokens() if effects.has_tokens() else ()
+            results = jitted(*args, **kwargs)
+            last = None
+            if awaits != "results":
+                results, last = results
+            if must_wait is not None and not must_wait(args, kwargs):
+                return results
+            call.awaited = results if last is None else last
+            _wait_for(call.awaited)
+            if effects.has_tokens():
+                pending.wait_for_programs_since(earlier)
+            if awaits == "flag":
+                self._raise_if_set(context.underlying(last))
+            return results
+        except Exception as error:
+            original = self._original_of(error)
+            if original is None:
+                raise
+        # Outside the handler, so that JAX's error is not shown as what led to it.
+        try:
+            raise original
+        finally:
+            del original  # Its traceback has this frame.
+
+    def _raise_if_set(self, flag: jax.Array | None) -> None:
+        if flag is None or isinstance(flag, jax.core.Tracer):
+            return
+        with jax.transfer_guard("allow"):
+            number = int(flag.addressable_data(0))
+        if number:
+            failure = failures.HostFailure(number, self.text_of(number))
+            raise jax.errors.JaxRuntimeError(str(failure))
+
+    def _original_of(self, error: Exception) -> BaseException | None:
+        """The exception that JAX's `error` stands for. It leaves the thread fit for more calls."""
+        self._close_bars()
+        pending.drop_failed_tokens()
+        number = failures.number_in(error)
+        if number is not None:
+            return self._errors.pop(number, None)
+        if failures.quotes_interrupt(error):
+            return KeyboardInterrupt()
+        return None
+
+    def _close_bars(self) -> None:
+        for body in self.bodies():
+            if body.close_bars:
+                body.close_bars()
+
+    def _drop_unclaimed_errors(self) -> None:
+        with self._lock:
+            if not self._calls:
+                self._errors.clear()
+
+    def interrupt(self, call: BlockingCall) -> None:
+        """Fail the crossings that are running now, and those that start before `call` ends.
+
+        A crossing on the thread of a blocking call is left alone. That thread is either the main
+        one, where Python raises by itself, or it is running another call.
+        """
+        self.interrupted = call
+        callers = self._calling_threads()
+        for job in self.running_crossings():
+            if job.thread not in callers:
+                job.stop(KeyboardInterrupt)
+
+    def raise_if_interrupted(self) -> None:
+        """A crossing calls this if `interrupted` is set."""
+        call = self.interrupted
+        if call is None:
+            return
+        if call not in self._calls:
+            self.interrupted = None
+        elif threading.get_ident() not in self._calling_threads():
+            raise KeyboardInterrupt
+        elif threading.get_ident() == call.thread and call.owes_interrupt:
+            call.owes_interrupt = False
+            raise KeyboardInterrupt
+        elif threading.get_ident() == call.thread:
+            # Python has raised it on this thread, and a body has caught it.
+            self.interrupted = None
+
+    def _calling_threads(self) -> set[int]:
+        return {call.thread for call in list(self._calls)}
+
+    def running_crossings(self) -> list[jobs.Job]:
+        here = (job for job in jobs.running.copy() if job.context is None)
+        return [job for job in here if job.owner in self._crossings]
+
+    def _end_interrupted(self, call: BlockingCall) -> None:
+        """End the program of a call that has raised `KeyboardInterrupt`, if it is still running."""
+        self._close_bars()
+        if call.thread != threading.main_thread().ident:
+            return  # Only a body raises it there, so the program has failed.
+        interrupts.forget_signals()
+        self.interrupt(call)
+        unfinished = _arrays_in(call.awaited)[:1]
+        self._left_running = unfinished
+        deadline = time.monotonic() + GRACE_SECONDS
+        while self.has_interrupted_program() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if self.has_interrupted_program():
+            return
+        self._left_running = []
+        if self._calls == {call}:
+            jobs.stop_unclaimed(lambda owner: owner in self._crossings)
+
+    def has_interrupted_program(self) -> bool:
+        """Whether a program is still running whose caller was interrupted."""
+        with contextlib.suppress(Exception):  # It has failed.
+            return not all(array.is_ready() for array in self._left_running)
+        return False
+
+    def cancel(self) -> None:
+        """Fail all its crossings from now on, since the process is ending."""
+        forever = BlockingCall(self)
+        self._calls.add(forever)
+        self.interrupt(forever)
+
+
+def _arrays_in(results: Any) -> list[jax.Array]:
+    """The concrete arrays in a pytree, also those inside the tracers of an eager `grad`."""
+    arrays = []
+    for leaf in jax.tree.leaves(results):
+        if type(leaf) is not context.Array:
+            leaf = context.underlying(leaf)
+            if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer):
+                continue
+        arrays.append(leaf)
+    return arrays
+
+
+def _wait_for(results: Any) -> None:
+    if type(results) is context.Array:
+        results.block_until_ready()
+        return
+    for array in _arrays_in(results):
+        array.block_until_ready()
+
+
+def must_return_flag() -> bool:
+    """Whether a program could run where a callback's exception can get lost, as on a TPU."""
+    return any(platform.ignores_exceptions for platform in target.at_hand())
+
+
+def raiser(runtimes: Sequence[ProgramRuntime], logs: bool) -> Step:
+    """The callback that raises a flag's failure. It `logs` it too, where a raise can go unseen."""
+
+    def fail(flag: np.ndarray) -> NoReturn:
+        number = int(flag)
+        texts = (runtime.text_of(number) for runtime in runtimes)
+        error = failures.HostFailure(number, next(filter(None, texts), None))
+        if logs:
+            _logger.error("A program failed on the host, so its results are undefined: %s", error)
+        raise error
+
+    return fail

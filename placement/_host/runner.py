@@ -1,0 +1,124 @@
+"""`BodyRunner`: the thread, the isolation and the timeout of each call of a Python body."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from placement import _source
+from placement._compat import context, isolation
+from placement._host import clients, floats, jobs, queues, workers
+from placement._host.bodies import Body, Step
+
+T = TypeVar("T")
+Function = Callable[..., Any]
+# Where a body without a timeout runs: on the thread of its crossing, on a worker, or on whichever
+# of these lets Ctrl-C end it.
+Thread = Literal["caller", "other", "any"]
+
+# A body that has returned this often in a row, each time this soon, needs no worker.
+_QUICK_CALLS = 16
+_QUICK_SECONDS = 0.005
+
+
+class BodyRunner:
+    """Gives each call JAX on a private client, ordinary floating point, and the whole timeout.
+
+    Isolating a call costs as much as a small body. So without a timeout a whole step is isolated
+    once, and its loops undo whatever one call has changed before they make the next.
+    """
+
+    def __init__(self, body: Body, settings: context.Settings, thread: Thread = "caller") -> None:
+        self._body = body
+        self._thread = "caller" if body.is_queued else thread
+        self._depth = clients.depth_for_body(body.name)
+        self._isolation = isolation.Isolation(clients.device_at(self._depth), settings)
+        floats.remember()
+
+    def each(self, fun: Function) -> Function:
+        """Wrap a function that calls the user's code once."""
+        if self._body.timeout is None:
+            return fun
+        return self._on_worker(self._isolated(fun))
+
+    def whole(self, step: Function) -> Function:
+        """Wrap a step, which makes all its calls through `each`."""
+        here = self._isolated(step)
+        if self._thread == "caller" or self._body.timeout is not None:
+            return here
+        if self._thread == "other":
+            return self._on_worker(here)
+        return _interruptible(here, self._on_worker(here))
+
+    def spread(self, loop: workers.Loop[T], items: Iterable[T], count: int) -> None:
+        """Have `loop` go through the `count` numbered `items`, on the body's workers."""
+        if not workers.are_several(self._body, count):
+            loop(_restoring(enumerate(items)))
+            return
+        isolated = self._isolated(lambda some: loop(_restoring(some)))
+        workers.spread(self._body, isolated, items, count)
+
+    def _isolated(self, fun: Function) -> Function:
+        inner = self._isolation.around(fun)
+        # This is on the path of every crossing, and local names are quicker.
+        nesting, depth, smallest = clients.nesting, self._depth, floats.SMALLEST_NORMAL
+
+        def call(*args: object) -> Any:
+            outer_depth = nesting.depth
+            try:
+                nesting.depth = depth
+                if smallest * 0.5:
+                    return inner(*args)
+                return floats.without_flushing(inner, args)
+            finally:
+                nesting.depth = outer_depth
+
+        return call
+
+    def _on_worker(self, fun: Function) -> Function:
+        body = self._body
+        pool = queues.of(body).pool if body.is_queued else None
+        jobs.reserve(pool)
+        label = _source.describe(body.name, body.line)
+        return lambda *args: jobs.run(functools.partial(fun, *args), label, body.timeout, pool)
+
+
+def _restoring(items: Iterable[T]) -> Iterator[T]:
+    """`items`, with the thread's settings put back after each, if the user's code changed them."""
+    read, restore = isolation.saved_state()
+    isolated = read()
+    smallest = floats.SMALLEST_NORMAL
+    for item in items:
+        yield item
+        if read() != isolated or not smallest * 0.5:
+            restore()
+            floats.stop_flushing()
+
+
+def _interruptible(here: Step, on_worker: Step) -> Step:
+    """Choose a thread on which Ctrl-C can end a body.
+
+    It can on the main thread. On a thread of XLA's it cannot end a sleep or a read. So there the
+    body goes to a worker, until it has proved so quick that the hand-over is most of its cost.
+    """
+    calls_to_prove = _QUICK_CALLS
+
+    def run(*args: np.ndarray) -> tuple[np.ndarray, ...]:
+        nonlocal calls_to_prove
+        if calls_to_prove <= 0:
+            return here(*args)
+        start = time.perf_counter()
+        if threading.get_ident() == threading.main_thread().ident:
+            result = here(*args)
+        else:
+            result = on_worker(*args)
+        if time.perf_counter() - start < _QUICK_SECONDS:
+            calls_to_prove -= 1
+        else:
+            calls_to_prove = _QUICK_CALLS
+        return result
+
+    return run

@@ -1,0 +1,141 @@
+"""Applying `on_host` and `on_device`, whose functions are traced."""
+
+import contextlib
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from placement import _memory, _pytrees, _source, _x64
+from placement._compat import context, tracing
+from placement._errors import OptionValueError, PlacementError
+from placement._host import clients
+from placement._primitives.definitions import Mark, bind_traced, region_p
+from placement._targets import platforms
+from placement._user_function import UserFunction
+
+_NEEDS_VALUES = (
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.ConcretizationTypeError,
+)
+
+
+def marked(user_fun: UserFunction, mark: Mark, outputs: Any, x64: bool) -> Callable[..., Any]:
+    fun, side = user_fun.fun, mark.side
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if side == "device" and clients.current_depth():
+            raise PlacementError(
+                "The `on_device` function "
+                f"{_source.describe(user_fun.name, _source.current_line())} is called inside a "
+                "Python body, while the device is waiting for that body. Return from the body, "
+                "and call it on the result."
+            )
+        if x64:
+            args, kwargs = _x64.packed((args, kwargs))
+        arrays, skeleton = _pytrees.split((args, kwargs), _crosses)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            before = [jax.tree.leaves(value) for value in (*args, *kwargs.values())]
+            result = fun(*args, **kwargs)
+            _warn_of_lost_changes(user_fun, args, kwargs, before, result)
+            return result
+
+        def body(*inputs: Any, fetches: bool = True) -> Any:
+            args, kwargs = skeleton.fill(_memory.fetched(inputs) if fetches else inputs)
+            result = _x64.call(call, args, kwargs, user_fun) if x64 else call(*args, **kwargs)
+            return _stored(result, outputs, user_fun)
+
+        if jax.config.jax_disable_jit and not context.is_staging():
+            return body(*arrays) if side == "device" else _step_by_step(body, arrays)
+        try:
+            return _as_region(body, arrays, user_fun, mark)
+        except _NEEDS_VALUES as error:
+            if side == "device":
+                raise
+            raise PlacementError(
+                f"`{user_fun.name}` is marked `on_host`, so it is traced, but at "
+                f"{_source.line_that_raised(error) or user_fun.line} it hands a traced array to "
+                "NumPy or to Python. Use `jax.numpy` and `jax.lax` there, or mark it "
+                "`on_host.python(returns=...)`, which gives it NumPy arrays."
+            ) from error
+
+    return user_fun.dress(wrapper)
+
+
+def _as_region(
+    body: Callable[..., Any], arrays: list[Any], user_fun: UserFunction, mark: Mark
+) -> Any:
+    try:
+        return bind_traced(region_p, body, arrays, user_fun.origin, mark=mark)[0]
+    except ValueError as error:
+        if mark.side == "device" or not tracing.is_memory_mismatch(error):
+            raise
+    # Code that was written for `compute_on` moves its other operands to host memory, to match
+    # those that are there. So trace it again without fetching these.
+    as_given = functools.partial(body, fetches=False)
+    return bind_traced(region_p, as_given, arrays, user_fun.origin, mark=mark)[0]
+
+
+def _crosses(leaf: object) -> bool:
+    """Whether to trace `leaf`. NumPy values that would not survive narrowing stay as they are."""
+    if isinstance(leaf, (np.float64, np.complex128)):
+        with np.errstate(over="ignore"):
+            return bool(leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype)) == leaf)
+    return _pytrees.is_array(leaf) and not _pytrees.overflows(leaf)
+
+
+def _warn_of_lost_changes(
+    user_fun: UserFunction,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    before: list[list[object]],
+    result: object,
+) -> None:
+    """The function got copies of its arguments' containers, so its changes to them are lost."""
+    for key, value, old in zip([*range(len(args)), *kwargs], [*args, *kwargs.values()], before):
+        new = set(map(id, jax.tree.leaves(value))).difference(map(id, old))
+        if new and not new.issubset(map(id, jax.tree.leaves(result))):
+            with contextlib.suppress(TypeError, ValueError, IndexError):
+                key = [*inspect.signature(user_fun.fun).parameters][key]  # pyright: ignore
+            warnings.warn(
+                user_fun.problem(
+                    f"it changes its argument `{key}` in place, but a marked function gets a copy, "
+                    "so the caller will not see that. Return the new value."
+                ),
+                stacklevel=2,
+            )
+
+
+def _stored(result: Any, outputs: Any, user_fun: UserFunction) -> Any:
+    if outputs == "device":
+        arrays, skeleton = _pytrees.split(result)
+        return skeleton.fill(_memory.fetched(arrays))
+    try:
+        choices = jax.tree.broadcast(outputs, result)
+    except ValueError:
+        raise OptionValueError(
+            user_fun.problem(
+                f"`outputs={outputs!r}` is not a prefix of its result, "
+                f"{jax.tree.structure(result)}. Give one string for the whole result, or one for "
+                "each of its parts."
+            )
+        ) from None
+    moves = {"host": _memory.to_host, "device": _memory.fetched}
+    every, skeleton = _pytrees.split(result, lambda _: True)
+    return skeleton.fill([moves[choice](x) for choice, x in zip(jax.tree.leaves(choices), every)])
+
+
+def _step_by_step(body: Callable[..., Any], arrays: list[Any]) -> Any:
+    """Under `disable_jit` the body sees concrete arrays, on a CPU even if the default is not."""
+    if not platforms.named(jax.default_backend()).is_accelerator:
+        return body(*arrays)
+    host = clients.device_at(0)
+    with jax.default_device(host):
+        results, skeleton = _pytrees.split(body(*jax.device_put(arrays, host)))
+    return skeleton.fill(jax.device_put(results, jax.local_devices()[0]))
