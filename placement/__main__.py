@@ -21,9 +21,8 @@ def main() -> int:
     """Run the command in `sys.argv`. Returns its exit status."""
     parser = argparse.ArgumentParser(prog="python -m placement")
     summary = "try each route on this machine's hardware, and measure what a crossing costs"
-    doctor = parser.add_subparsers(required=True, dest="command").add_parser(
-        "doctor", help=summary, description=summary
-    )
+    commands = parser.add_subparsers(required=True, dest="command")
+    doctor = commands.add_parser("doctor", help=summary, description=summary)
     doctor.add_argument(
         "--timeout",
         type=_seconds,
@@ -31,7 +30,9 @@ def main() -> int:
         metavar="SECONDS",
         help="how long each check may take (default: %(default)g)",
     )
-    return 0 if _doctor.examine(parser.parse_args().timeout) else 1
+    arguments = parser.parse_args()
+    everything_works = _doctor.examine(arguments.timeout)
+    return 0 if everything_works else 1
 
 
 if __name__ == "__main__":

@@ -31,7 +31,8 @@ from placement._marks import on_device, on_host
 from placement._memory import to_device, to_host
 from placement._wording import human_bytes, table
 
-_HARDWARE, _HOOKS = "hardware", "hooks"
+_HARDWARE = "hardware"
+_HOOKS = "hooks"
 # The bytes that cross each way, and how many crossings one timed call makes.
 TRIPS = {16: 200, 1 << 20: 20}
 _REPEATS = 5
@@ -42,7 +43,7 @@ class Finding:
     """How a check ended.
 
     Attributes:
-        platform: The platform that it ran on, if it was asked.
+        platform: The platform that it ran on. Only the check of the hardware reports this.
         costs: Seconds per crossing for each size in `TRIPS`, if it measured any.
     """
 
@@ -61,7 +62,8 @@ def _increment(x: Any) -> Any:
     return x + 1
 
 
-# Each marks `_increment` when it is called, since that raises on a JAX without the hooks for it.
+# Each entry marks `_increment` only when it is called, since marking raises on a JAX that lacks the
+# hooks for that mark.
 BODIES: dict[str, Callable[[], Callable[..., Any]]] = {
     "on_host, compute_on": lambda: on_host(_increment, via="compute_on"),
     "on_host, callback": lambda: on_host(_increment, via="callback"),
@@ -95,7 +97,8 @@ def _crossings(make_body: Callable[[], Callable[..., Any]]) -> Finding:
     costs = []
     for size, trips in TRIPS.items():
         start = np.arange(size // 4, dtype=np.float32)
-        program, x = loop(make_body(), trips), jnp.asarray(start)
+        program = loop(make_body(), trips)
+        x = jnp.asarray(start)
         _require(program.plan(x).crossings == trips, "the loop does not cross once in each trip")
         _require(np.array_equal(program(x), start + trips), "the loop computed wrong values")
         costs.append(min(_seconds(program, x) for _ in range(_REPEATS)) / trips)
@@ -107,8 +110,9 @@ def _lapack() -> Finding:
     program = jit(jax.scipy.linalg.schur)
     eigenvalues = np.sort(np.diag(program(a)[0]))
     _require(np.allclose(eigenvalues, [2, 5], atol=1e-4), "schur computed wrong values")
-    moved = program.plan(a).crossings
-    return Finding("schur moves to the host" if moved else "schur runs on the device")
+    if program.plan(a).crossings:
+        return Finding("schur moves to the host")
+    return Finding("schur runs on the device")
 
 
 def _lapack_without_python() -> Finding:
@@ -138,7 +142,8 @@ def _exception() -> Finding:
             raise refusal
         return x
 
-    program, caught = jit(on_host.effect(picky, returns=lambda x: x)), None
+    program = jit(on_host.effect(picky, returns=lambda x: x))
+    caught = None
     try:
         program(jnp.float32(-1))
     except LookupError as error:
@@ -150,7 +155,8 @@ def _exception() -> Finding:
 
 def _hooks() -> Finding:
     """Whether JAX has the private names that we use, and still calls the functions that we wrap."""
-    if missing := hooks.missing():
+    missing = hooks.missing()
+    if missing:
         costs = [f"{name} is missing. {group.cost}" for name, group in missing.items()]
         return Finding(" ".join(costs), works=False)
     _try_effects()
@@ -167,7 +173,8 @@ def _try_shared_constants() -> None:
 
 
 def _try_compiler_options() -> None:
-    lowered, unknown = jax.jit(_increment).lower(1), "no_such_option"
+    unknown = "no_such_option"
+    lowered = jax.jit(_increment).lower(1)
     wrappers.compile_with(unknown, cast(Any, lowered.compiler_ir()))
     try:
         lowered.compile()
@@ -182,9 +189,13 @@ def _try_effects() -> None:
     calls: list[object] = []
     log = on_host.effect(calls.append)
 
+    def logged(x: jax.Array) -> jax.Array:
+        log(x)
+        return x
+
     def loss(x: jax.Array, w: jax.Array) -> jax.Array:
         def step(x: jax.Array, _: None) -> tuple[jax.Array, None]:
-            return x * jax.lax.cond(w > 0, lambda: (log(w), w)[1], lambda: w), None
+            return x * jax.lax.cond(w > 0, lambda: logged(w), lambda: w), None
 
         return jax.lax.scan(step, x, length=3)[0]
 
@@ -192,10 +203,10 @@ def _try_effects() -> None:
     _require(len(calls) == 3, f"an effect in a scan of 3 steps ran {len(calls)} times under grad")
 
     def in_while(x: jax.Array) -> jax.Array:
-        return jax.lax.while_loop(lambda y: y < 2, lambda y: (log(y), y + 1)[1], x)
+        return jax.lax.while_loop(lambda y: y < 2, lambda y: logged(y) + 1, x)
 
     def in_dead_code(x: jax.Array) -> None:
-        jax.lax.reduce(x[None], 0.0, lambda a, b: (log(a), a + b)[1], [0])
+        jax.lax.reduce(x[None], 0.0, lambda a, b: logged(a) + b, [0])
 
     for program in (lambda x: jax.linearize(in_while, x)[0], in_dead_code):
         with contextlib.suppress(UncountableEffect):
@@ -220,7 +231,7 @@ CHECKS: dict[str, Callable[[], Finding]] = {
 }
 
 
-# Drivers and plugins write to the standard output too.
+# Marks the line with the finding, since drivers and plugins write to the standard output too.
 _PREFIX = "placement finding: "
 _CAUSE = re.compile(r"^(?:[\w.]+(?:Error|Exception|Timeout): |F\d{4} ).*", re.MULTILINE)
 _LONGEST_CAUSE = 300
@@ -248,7 +259,9 @@ def _run(name: str, timeout: float) -> Finding:
 def _ending(status: int, errors: str) -> str:
     # A Python exception may be followed by notes, and XLA's fatal message by a stack trace.
     causes = _CAUSE.findall(errors) or errors.strip().splitlines()
-    cause = causes[-1][:_LONGEST_CAUSE] if causes else ""
+    cause = ""
+    if causes:
+        cause = causes[-1][:_LONGEST_CAUSE]
     if status < 0:
         return f"killed by signal {-status} ({signal.strsignal(-status)}). {cause}".strip()
     return cause or f"exited with status {status} and no result"
@@ -264,8 +277,26 @@ _INLINE = (
 
 
 def _row(name: str, finding: Finding) -> list[str]:
-    costs = [f"{seconds * 1e6:,.1f} us" for seconds in finding.costs] or ["-"] * len(TRIPS)
-    return [name, "ok" if finding.works else "FAILED", *costs, finding.note]
+    if finding.costs:
+        costs = [f"{seconds * 1e6:,.1f} us" for seconds in finding.costs]
+    else:
+        costs = ["-"] * len(TRIPS)
+    result = "ok" if finding.works else "FAILED"
+    return [name, result, *costs, finding.note]
+
+
+def _report_on_hooks(finding: Finding) -> str:
+    if finding.works:
+        return f"Private JAX hooks: {finding.note}"
+    return f"Private JAX hooks: FAILED: {finding.note}"
+
+
+def _verdict(failed: Sequence[str], hooks_work: bool) -> str:
+    if failed:
+        return f"{len(failed)} of {len(CHECKS)} checks failed. For the full output of one, run: "
+    if hooks_work:
+        return "Everything works."
+    return "The checks work, but the hooks do not."
 
 
 def examine(timeout: float) -> bool:
@@ -276,11 +307,7 @@ def examine(timeout: float) -> bool:
         return False
     private = _run(_HOOKS, timeout)
     print(hardware.note)
-    print(
-        textwrap.fill(
-            f"Private JAX hooks: {'' if private.works else 'FAILED: '}{private.note}", 100
-        )
-    )
+    print(textwrap.fill(_report_on_hooks(private), 100))
     print(f"Running {len(CHECKS)} checks, each in its own process.\n", flush=True)
 
     findings = {name: _run(name, timeout) for name in CHECKS}
@@ -289,19 +316,18 @@ def examine(timeout: float) -> bool:
     print(table(["check", "result", *sizes, "note"], rows, right_aligned=sizes), end="\n\n")
 
     failed = [name for name, finding in findings.items() if not finding.works]
-    notes = [_COSTS, _INLINE] if hardware.platform == "cpu" else [_COSTS]
-    notes.append(
-        f"{len(failed)} of {len(CHECKS)} checks failed. For the full output of one, run: "
-        if failed
-        else "Everything works."
-        if private.works
-        else "The checks work, but the hooks do not."
-    )
-    print(*(textwrap.fill(note, 100) for note in notes), sep="\n")
+    notes = [_COSTS]
+    if hardware.platform == "cpu":
+        notes.append(_INLINE)
+    notes.append(_verdict(failed, private.works))
+    for note in notes:
+        print(textwrap.fill(note, 100))
     for name in failed:
         print(f'  python -m placement._doctor "{name}"')
     return private.works and not failed
 
 
 if __name__ == "__main__":
-    print(_encode({_HARDWARE: _hardware, _HOOKS: _hooks, **CHECKS}[sys.argv[1]]()))
+    _all_checks = {_HARDWARE: _hardware, _HOOKS: _hooks, **CHECKS}
+    _chosen = _all_checks[sys.argv[1]]
+    print(_encode(_chosen()))

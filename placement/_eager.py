@@ -30,7 +30,7 @@ from placement._primitives.definitions import (
 
 
 def _with_numbers_as_arguments(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
-    """Lift constants and literals, so that a new value of one compiles nothing."""
+    """Turn constants and literals into arguments, so that a new value needs no new compilation."""
     lifted = tracing.constants(jaxpr)
 
     def lift(atom: Atom) -> Atom:
@@ -38,7 +38,8 @@ def _with_numbers_as_arguments(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
             return atom
         if tracing.is_wide(atom.aval) and not jax.enable_x64.value:
             return atom  # As an argument it would be narrowed.
-        lifted[var := Var(atom.aval)] = atom.val
+        var = Var(atom.aval)
+        lifted[var] = atom.val
         return var
 
     eqns = [eqn.replace(invars=list(map(lift, eqn.invars))) for eqn in jaxpr.eqns]
@@ -59,12 +60,14 @@ def _jit(
 
     def fun(*args: jax.Array) -> tuple[Sequence[jax.Array], jax.Array | None]:
         if not context.is_staging():
-            # `debug_nans` is looking for the operation.
+            # `debug_nans` is running this again, step by step, to find what made a NaN.
             return tracing.evaluate(jaxpr, *args), None
         if not blocks:
             return mark(*args), None
         results = _in_program(mark, args, program)
-        return results, flag.read() if programs.must_return_flag() else None
+        if programs.must_return_flag():
+            return results, flag.read()
+        return results, None
 
     fun.__name__ = program.name
     jitted = jax.jit(fun)
@@ -100,13 +103,14 @@ class Prepared:
         self.results: Sequence[ShapedArray] = python_p.abstract_eval(*avals, call=call)[0]
         self.dtypes = [tracing.physical(aval).dtype for aval in avals]
         self.stored = list(map(tracing.physical, self.results))
-        sizes = sum(map(_jaxprs.nbytes, avals)), sum(map(_jaxprs.nbytes, self.results))
-        trip = crossing.Crossing(call.body.name, line, sizes)
+        bytes_in = sum(map(_jaxprs.nbytes, avals))
+        bytes_out = sum(map(_jaxprs.nbytes, self.results))
+        trip = crossing.Crossing(call.body.name, line, (bytes_in, bytes_out))
         self.step = trip.eager(invoke.step_for(call, trip))
 
 
 def run_python(call: Call, args: Sequence[Any], known: dict[str, Prepared]) -> Sequence[jax.Array]:
-    """Run `call` now. `known` has what its earlier runs have prepared, by their lines."""
+    """Run `call` now. `known` holds what earlier runs prepared, by the line that called them."""
     line = _source.current_line()
     call.require_rule(line)
     if call.multiplies_by_jacobian:
@@ -146,15 +150,18 @@ def _place(
     sharding = None
     if placed:
         alike = [x.sharding for x in placed if x.shape == result.shape]
-        sharding = alike[0] if alike else placed[0].sharding
-        if not alike and isinstance(sharding, jax.NamedSharding):
-            sharding = jax.NamedSharding(sharding.mesh, jax.P())
+        if alike:
+            sharding = alike[0]
+        else:
+            sharding = placed[0].sharding
+            if isinstance(sharding, jax.NamedSharding):
+                sharding = jax.NamedSharding(sharding.mesh, jax.P())
         sharding = sharding.with_memory_kind("device")
     # A copy, since the body may reuse its buffer and the CPU client may adopt it.
     array = context.put(np.array(result), stored, sharding)
-    return (
-        jax.random.wrap_key_data(array, dtype=declared.dtype) if tracing.is_key(declared) else array
-    )
+    if tracing.is_key(declared):
+        return jax.random.wrap_key_data(array, dtype=declared.dtype)
+    return array
 
 
 python_p.def_impl(lambda *args, call: run_python(call, args, {}))

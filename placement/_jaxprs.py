@@ -26,7 +26,7 @@ def primitive(
     rule: Callable[..., Any] | None = None,
     types: Callable[..., Sequence[object]] | None = None,
 ) -> Primitive:
-    """A primitive of ours with a list of results, its lowering `rule`, and the `types` of those."""
+    """A primitive of ours with a list of results. `rule` lowers it, and `types` types them."""
     new = Primitive(f"placement_{name}")
     new.multiple_results = True
     if rule:
@@ -51,7 +51,10 @@ def walk(eqns: Iterable[JaxprEqn], platform: str | None = None) -> Iterator[Jaxp
         yield eqn
         if _SCALARS.issuperset(map(type, eqn.params.values())):
             continue
-        inside = equations.subjaxprs(eqn) if platform is None else equations.bodies(eqn, platform)
+        if platform is None:
+            inside = equations.subjaxprs(eqn)
+        else:
+            inside = equations.bodies(eqn, platform)
         for inner in reversed(inside):
             if id(inner) not in seen:
                 seen.add(id(inner))
@@ -63,12 +66,15 @@ def replay(
 ) -> list[Atom]:
     """Inline `jaxpr` on `args`, with its constants as literals. Returns its results.
 
-    `visit(eqn, operands)` emits what stands for one equation, and returns that one's results.
+    `visit(eqn, operands)` emits whatever replaces one equation, and returns the atoms that replace
+    the equation's results.
     """
     names: dict[Any, Atom] = dict(zip(jaxpr.invars, args))
     names.update((var, Literal(x, var.aval)) for var, x in tracing.constants(jaxpr).items())
     for eqn in jaxpr.eqns:
-        results = visit(eqn, [a if type(a) is Literal else names.get(a, a) for a in eqn.invars])
+        # This is `read`, written out to save a call for each operand.
+        operands = [a if type(a) is Literal else names.get(a, a) for a in eqn.invars]
+        results = visit(eqn, operands)
         if results is not eqn.outvars:
             names.update(zip(eqn.outvars, results))
     return [read(atom, names) for atom in jaxpr.outvars]
@@ -76,7 +82,8 @@ def replay(
 
 def spliced(jaxpr: Jaxpr, args: Sequence[Atom], results: Sequence[Var]) -> list[JaxprEqn]:
     """The equations of a new jaxpr, made to read `args` and to define `results`."""
-    names, eqns = dict(zip(variables(jaxpr.outvars), results, strict=True)), []
+    names = dict(zip(variables(jaxpr.outvars), results, strict=True))
+    eqns = []
 
     def visit(eqn: JaxprEqn, operands: list[Atom]) -> Sequence[Atom]:
         eqns.append(eqn.replace(operands, [names.get(var, var) for var in eqn.outvars]))
@@ -90,7 +97,8 @@ def live(
     eqns: Sequence[JaxprEqn], results: Iterable[Atom], is_root: Callable[[JaxprEqn], object]
 ) -> list[JaxprEqn]:
     """The equations that `is_root` picks, and all that these or `results` depend on, in order."""
-    needed, kept = set[Atom](variables(results)), []
+    needed = set[Atom](variables(results))
+    kept = []
     for eqn in reversed(eqns):
         if not needed.isdisjoint(eqn.outvars) or is_root(eqn):
             kept.append(eqn)
@@ -133,7 +141,8 @@ def with_test_in_body(
 
     def where(going: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
         sharding = jax.typeof(new).sharding
-        sharding = sharding if sharding.mesh.explicit_axes else None
+        if not sharding.mesh.explicit_axes:
+            sharding = None
         mask = jax.lax.broadcast_in_dim(going, new.shape, range(going.ndim), out_sharding=sharding)
         return jax.lax.select(mask, new, old)
 
@@ -145,7 +154,12 @@ def with_test_in_body(
             new = [where(going, a, b) for a, b in zip(new, old)]
         return test(new), new
 
-    return lambda state: state[0].any(), step, (jax.numpy.asarray(test(carry)), carry)
+    def any_going(state: Any) -> Any:
+        going, _ = state
+        return going.any()
+
+    start = jax.numpy.asarray(test(carry)), carry
+    return any_going, step, start
 
 
 def with_constants(
@@ -161,14 +175,14 @@ def with_constants(
             found[id(atom.val)] = Var(atom.aval), atom.val
         return found[id(atom.val)][0]
 
-    eqns = [
-        eqn.replace(invars=list(map(named, eqn.invars)))
-        if Literal in map(type, eqn.invars) and any(map(is_array_literal, eqn.invars))
-        else eqn
-        for eqn in eqns
-    ]
+    rewritten = []
+    for eqn in eqns:
+        # The first test is only there for speed: most equations have no literal at all.
+        if Literal in map(type, eqn.invars) and any(map(is_array_literal, eqn.invars)):
+            eqn = eqn.replace(invars=list(map(named, eqn.invars)))
+        rewritten.append(eqn)
     outvars = list(map(named, outvars))
-    return tracing.build(invars, outvars, eqns, consts=dict(found.values()))
+    return tracing.build(invars, outvars, rewritten, consts=dict(found.values()))
 
 
 def is_array_literal(atom: Atom) -> TypeGuard[Literal]:
@@ -176,7 +190,7 @@ def is_array_literal(atom: Atom) -> TypeGuard[Literal]:
 
 
 def inputs_for_literals(operands: Sequence[Atom], invars: Sequence[Var]) -> dict[int, Var]:
-    """By the `id` of its value, the input that receives each array literal among `operands`."""
+    """The input that receives each array literal among `operands`, by the `id` of its value."""
     return {id(atom.val): var for atom, var in zip(operands, invars) if is_array_literal(atom)}
 
 
@@ -201,14 +215,17 @@ def substitute(eqn: JaxprEqn, names: Names) -> JaxprEqn:
 
 
 def read(atom: Atom, names: Names) -> Atom:
-    return atom if isinstance(atom, Literal) else names.get(atom, atom)
+    if isinstance(atom, Literal):
+        return atom
+    return names.get(atom, atom)
 
 
 def nbytes(aval: AbstractValue) -> int:
     """The size of a value. A symbolic dimension counts as 1."""
     if not tracing.is_array(aval) or aval.dtype == jax.dtypes.float0:
         return 0
-    return math.prod(d if isinstance(d, int) else 1 for d in aval.shape) * aval.dtype.itemsize
+    elements = math.prod(size for size in aval.shape if isinstance(size, int))
+    return elements * aval.dtype.itemsize
 
 
 def total_bytes(atoms: Iterable[Atom]) -> int:
@@ -248,10 +265,12 @@ _known: weakref.WeakKeyDictionary[Jaxpr, Hashable] = weakref.WeakKeyDictionary()
 
 def _of_value(value: object) -> Hashable:
     if isinstance(value, (np.ndarray, np.generic, float, complex)):
-        # By bits: arrays can change in place, and -0.0 equals 0.0.
+        # Numbers are compared by their bits, since arrays can change in place and -0.0 equals 0.0.
         array = np.asarray(value)
         data = array.tobytes()
-        return array.dtype, array.shape, data if len(data) < 64 else hashlib.blake2b(data).digest()
+        if len(data) >= 64:
+            data = hashlib.blake2b(data).digest()
+        return array.dtype, array.shape, data
     if tracing.is_jaxpr(value):
         return fingerprint(value)
     if isinstance(value, (tuple, list)):
@@ -270,14 +289,19 @@ def _of_params(eqn: JaxprEqn) -> Hashable:
 
 def fingerprint(jaxpr: Jaxpr) -> Hashable:
     """A key that is equal for jaxprs that compute the same thing, whenever they were traced."""
-    if (key := _known.get(jaxpr)) is not None:
+    key = _known.get(jaxpr)
+    if key is not None:
         return key
     numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
     def of_atoms(atoms: Sequence[Atom]) -> Hashable:
-        return tuple(
-            (_of_value(a.val), a.aval) if isinstance(a, Literal) else numbers[a] for a in atoms
-        )
+        keys: list[Hashable] = []
+        for atom in atoms:
+            if isinstance(atom, Literal):
+                keys.append((_of_value(atom.val), atom.aval))
+            else:
+                keys.append(numbers[atom])
+        return tuple(keys)
 
     parts: list[Hashable] = [
         tuple(var.aval for var in numbers),
@@ -288,5 +312,6 @@ def fingerprint(jaxpr: Jaxpr) -> Hashable:
         parts.append((eqn.primitive, eqn.ctx, of_atoms(eqn.invars), _of_params(eqn), avals))
         for var in eqn.outvars:
             numbers[var] = len(numbers)
-    key = _known[jaxpr] = Keyed((*parts, of_atoms(jaxpr.outvars)), None)
+    key = Keyed((*parts, of_atoms(jaxpr.outvars)), None)
+    _known[jaxpr] = key
     return key

@@ -28,12 +28,14 @@ class Jitted(Generic[P, R]):
         user_fun = UserFunction("placement.jit", fun)
         user_fun.require_flag(auto=auto, block=block)
         user_fun.require_choice("rehearse", rehearse, CHOICES)
-        # JAX reads an iterator once, and each form of the function needs it.
+        # An iterator can be read only once, and the options go to several calls of `jax.jit`.
         options = {name: _rereadable(value) for name, value in options.items()}
-        jax.jit(fun, **options)  # It refuses what `jax.jit` does, in the same words.
+        jax.jit(fun, **options)  # Only so that bad options raise JAX's own errors.
         program = Program(user_fun.name, auto, rehearse, block, user_fun.line)
         self._calls = Calls(user_fun, program, options)
-        self._jitted, self._program, self._options = self._calls.forms.plain, program, options
+        self._jitted = self._calls.forms.plain
+        self._program = program
+        self._options = options
         user_fun.dress(self)
 
     if TYPE_CHECKING:
@@ -44,7 +46,9 @@ class Jitted(Generic[P, R]):
         __call__ = property(operator.attrgetter("_calls.entry"))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        if instance is None:
+            return self
+        return types.MethodType(self, instance)
 
     def __repr__(self) -> str:
         return f"<placement.jit of {self._program.name}>"

@@ -17,7 +17,9 @@ Space = jax.memory.Space
 def _moved(tree: Tree, space: Any) -> Tree:
     # Moving commits an array to its devices. One that was free to go anywhere, such as the step
     # count of an optimizer, must end up on those of the others.
-    mesh = None if context.is_staging() else _mesh_of(tree)
+    mesh = None
+    if not context.is_staging():
+        mesh = _mesh_of(tree)
     return jax.tree.map(lambda leaf: _move(leaf, space, mesh), tree)
 
 
@@ -26,12 +28,19 @@ def _mesh_of(tree: object) -> Any:
     placed = [x for x in jax.tree.leaves(tree) if isinstance(x, (jax.Array, jax.ShapeDtypeStruct))]
     concrete = [x for x in placed if not isinstance(x, jax.core.Tracer)]
     meshes = {x.sharding.mesh for x in concrete if isinstance(x.sharding, jax.NamedSharding)}
-    meshes = {mesh for mesh in meshes or [context.current_mesh()] if not mesh.empty}
-    return meshes.pop() if len(meshes) == 1 else None
+    if not meshes:
+        meshes = {context.current_mesh()}
+    meshes = {mesh for mesh in meshes if not mesh.empty}
+    if len(meshes) != 1:
+        return None
+    return meshes.pop()
+
+
+def _memory_kind(space: Any) -> str:
+    return "pinned_host" if space == Space.Host else "device"
 
 
 def _move(leaf: Any, space: Any, mesh: Any) -> Any:
-    kind = "pinned_host" if space == Space.Host else "device"
     if isinstance(leaf, jax.Ref):
         if space == Space.Device and not _jaxprs.in_host_memory(jax.typeof(leaf).inner_aval):
             return leaf
@@ -40,7 +49,7 @@ def _move(leaf: Any, space: Any, mesh: Any) -> Any:
             "memory that it was made in. Move its value, `ref[...]`."
         )
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        return _moved_shape(leaf, kind, mesh)
+        return _moved_shape(leaf, _memory_kind(space), mesh)
     if (
         not is_array(leaf)
         or not tracing.is_array(jax.typeof(leaf))
@@ -49,28 +58,41 @@ def _move(leaf: Any, space: Any, mesh: Any) -> Any:
         return leaf
     if isinstance(leaf, jax.core.Tracer):
         current = jax.typeof(leaf).memory_space
+        if current == space:
+            return leaf
         # Without `src`, JAX leaves the cotangent in the memory of the result.
-        return leaf if current == space else jax.device_put(leaf, space, src=current)
+        return jax.device_put(leaf, space, src=current)
     if tracing.is_key(leaf):
         # The type of a key does not say which memory it is in.
         with jax.ensure_compile_time_eval():
             return tracing.map_words(lambda words: _move(words, space, mesh), leaf)
     if isinstance(leaf, jax.Array) and jax.typeof(leaf).memory_space == space:
         return leaf
+    return _move_concrete(leaf, space, mesh)
+
+
+def _move_concrete(leaf: Any, space: Any, mesh: Any) -> Any:
+    """Move a NumPy value, or a JAX array that is in another memory than `space`."""
+    kind = _memory_kind(space)
     is_free = not isinstance(leaf, jax.Array) or not leaf.committed
     if is_free and isinstance(mesh, jax.sharding.Mesh):
         return jax.device_put(leaf, jax.NamedSharding(mesh, jax.P(), memory_kind=kind))
     if not isinstance(leaf, jax.Array) and space == Space.Host and not context.is_staging():
-        # Straight there, since it may be too large for the device.
+        # A NumPy array goes straight to host memory, since it may be too large for the device.
         device = jax.sharding.make_single_device_sharding(_default_device(), memory_kind=kind)
         return jax.device_put(leaf, device)
-    array = leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
-    return array if jax.typeof(array).memory_space == space else jax.device_put(array, space)
+    if not isinstance(leaf, jax.Array):
+        leaf = jax.device_put(leaf)
+    if jax.typeof(leaf).memory_space == space:
+        return leaf
+    return jax.device_put(leaf, space)
 
 
 def _default_device() -> tracing.Device:
     chosen = jax.default_device.value
-    return chosen if isinstance(chosen, tracing.Device) else jax.local_devices(backend=chosen)[0]
+    if isinstance(chosen, tracing.Device):
+        return chosen
+    return jax.local_devices(backend=chosen)[0]
 
 
 def _moved_shape(shape: jax.ShapeDtypeStruct, kind: str, mesh: Any) -> jax.ShapeDtypeStruct:
@@ -78,12 +100,12 @@ def _moved_shape(shape: jax.ShapeDtypeStruct, kind: str, mesh: Any) -> jax.Shape
     if sharding is None or getattr(sharding, "mesh", None) == jax.sharding.AbstractMesh((), ()):
         if kind == "device" and not _jaxprs.in_host_memory(jax.typeof(shape)):
             return shape
-        sharding = jax.NamedSharding(
-            mesh or jax.sharding.Mesh([_default_device()], ("device",)), jax.P()
-        )
+        if mesh is None:
+            mesh = jax.sharding.Mesh([_default_device()], ("device",))
+        sharding = jax.NamedSharding(mesh, jax.P())
     moved = sharding.with_memory_kind(kind)
     if moved.memory_kind != kind and isinstance(sharding, jax.NamedSharding):
-        # Some devices that only compile forget the memory. An abstract mesh keeps it.
+        # A sharding on some compile-only devices loses its memory kind. An abstract mesh keeps it.
         moved = jax.NamedSharding(sharding.mesh.abstract_mesh, sharding.spec, memory_kind=kind)
     return typed_by_memory(_with_sharding(shape, moved))
 
@@ -91,7 +113,7 @@ def _moved_shape(shape: jax.ShapeDtypeStruct, kind: str, mesh: Any) -> jax.Shape
 def _with_sharding(
     shape: jax.ShapeDtypeStruct, sharding: jax.sharding.Sharding
 ) -> jax.ShapeDtypeStruct:
-    # Not `update`, which keeps the memory that `jax.eval_shape` has noted.
+    # `shape.update` would keep the memory space that `jax.eval_shape` has recorded.
     return jax.ShapeDtypeStruct(
         shape.shape, shape.dtype, sharding=sharding, weak_type=shape.weak_type
     )
@@ -152,12 +174,12 @@ def to_device(tree: Tree) -> Tree:
 
 
 def fetched(tree: Tree) -> Tree:
-    """`to_device` for the arguments and results of a mark. Lowering fetches keys for those."""
+    """`to_device` for the arguments and results of a mark, whose traced keys lowering fetches."""
     return _moved(tree, Space.Device)
 
 
 def _fetch_traced_key(leaf: Any) -> Any:
-    """The type of a key that was passed to a jit says "device", wherever that key is."""
+    """Fetch any traced key: the type of one passed to a jit says "device", wherever it is."""
     if isinstance(leaf, jax.core.Tracer) and tracing.is_key(leaf):
         return jax.device_put(leaf, Space.Device)
     return leaf

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from placement._host import crossing, pending
 from placement._wording import human_bytes, table
 
-# Callbacks end on any thread.
+# Guards the totals of every profile, since callbacks end on any thread.
 _lock = threading.Lock()
 
 

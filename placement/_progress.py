@@ -98,8 +98,8 @@ class _Bars:
     """The open bars of one function.
 
     The loop carries a state, `[number of its bar, steps in the next chunk]`, and each call takes
-    the state from the call before. That orders them without JAX's effect tokens. Number 0 is a
-    shard that draws nothing.
+    the state from the call before. That orders the calls without JAX's effect tokens. A shard that
+    draws no bar has the number 0.
     """
 
     def __init__(self, options: dict[str, Any], line: str) -> None:
@@ -110,9 +110,11 @@ class _Bars:
                 '`placement.progress` needs tqdm. Install the extra: `pip install ".[progress]"` '
                 "in a checkout, or `pip install tqdm`."
             ) from error
+        # A bar that nobody sees is made now, so that tqdm refuses bad options before any loop runs.
         shared = {name: value for name, value in options.items() if name not in ("display", "gui")}
         tqdm.std.tqdm(**{**shared, "file": io.StringIO(), "position": None}).close()
-        self._tqdm, self._options = tqdm.auto, options
+        self._tqdm = tqdm.auto
+        self._options = options
         self._running: dict[int, _OpenBar] = {}
         self._numbers = itertools.count(1)
         self._bodies = {
@@ -152,12 +154,16 @@ class _Bars:
         return np.array([number, 1], np.int32)
 
     def _update(self, state: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        if running := self._running.get(int(state[0])):
-            seconds = max(time.perf_counter() - running.since, 1e-9)
-            growth = min(_SECONDS_PER_CHUNK / seconds, _MOST_GROWTH)
-            state[1] = min(max(int(int(steps) * growth), 1), _LONGEST_CHUNK)
-            running.bar.update(int(steps))
-            running.since = time.perf_counter()
+        running = self._running.get(int(state[0]))
+        if running is None:
+            return state
+        seconds = max(time.perf_counter() - running.since, 1e-9)
+        growth = min(_SECONDS_PER_CHUNK / seconds, _MOST_GROWTH)
+        steps_done = int(steps)
+        next_steps = max(int(steps_done * growth), 1)
+        state[1] = min(next_steps, _LONGEST_CHUNK)
+        running.bar.update(steps_done)
+        running.since = time.perf_counter()
         return state
 
     def _close(self, state: np.ndarray) -> np.ndarray:
@@ -169,10 +175,12 @@ class _Bars:
             self._finish(number)
 
     def _finish(self, number: int) -> None:
-        if running := self._running.pop(number, None):
-            if running.bar.total is None:
-                running.bar.total = running.bar.n
-            running.bar.close()
+        running = self._running.pop(number, None)
+        if running is None:
+            return
+        if running.bar.total is None:
+            running.bar.total = running.bar.n
+        running.bar.close()
 
 
 def _add_bars(jaxpr: Jaxpr, bars: _Bars) -> Jaxpr:
@@ -187,8 +195,9 @@ def _rewritten(eqn: JaxprEqn, bars: _Bars) -> JaxprEqn:
     if equations.is_backward(eqn) or eqn.primitive is progress_p:
         return eqn
     if name in equations.LOOPS:
+        run_in_chunks = _scan if name == equations.SCAN else _while
+        loop = functools.partial(run_in_chunks, eqn, bars)
         with eqn.ctx.manager:
-            loop = functools.partial(_scan if name == equations.SCAN else _while, eqn, bars)
             chunked = tracing.trace(loop, [atom.aval for atom in eqn.invars])
         params = {"call_jaxpr": chunked, "add_bars": None}
         return eqn.replace(primitive=progress_p, params=params, effects=chunked.effects)
@@ -211,7 +220,11 @@ def _in_chunks(
 ) -> Any:
     """`while_loop(going, step, start)` with a bar. `going` may be called any number of times."""
     axes = jax.sharding.get_abstract_mesh().manual_axes
-    bar = bars.open(total, lax.axis_index(axes) if axes else jnp.int32(0))
+    if axes:
+        shard = lax.axis_index(axes)
+    else:
+        shard = jnp.int32(0)
+    bar = bars.open(total, shard)
 
     def chunk(carry: Any) -> Any:
         bar, state = carry
@@ -222,9 +235,13 @@ def _in_chunks(
         )
         return bars.update(bar, steps), state
 
-    # The test of the bar's number is always true. It makes the predicate's type say that shards
-    # may run different numbers of chunks, so that none waits for another inside this loop.
-    bar, state = lax.while_loop(lambda c: going(c[1]) & (c[0][0] >= 0), chunk, (bar, start))
+    def has_steps_left(carry: Any) -> Any:
+        bar, state = carry
+        # The test of the bar's number is always true. It makes the predicate's type say that shards
+        # may run different numbers of chunks, so that none waits for another inside this loop.
+        return going(state) & (bar[0] >= 0)
+
+    bar, state = lax.while_loop(has_steps_left, chunk, (bar, start))
     bars.close(bar)
     return state
 
@@ -232,17 +249,21 @@ def _in_chunks(
 def _scan(eqn: JaxprEqn, bars: _Bars, *operands: jax.Array) -> Sequence[jax.Array]:
     scan = equations.Loop(eqn)
     _, consts, carry, xs = scan.split(operands)
-    length, body, carried = scan.length, scan.body, len(carry)
+    length = scan.length
+    carried = len(carry)
     ys = [ad.zeros_like_aval(var.aval) for var in eqn.outvars[carried:]]
     if length == 0:
         return _in_chunks(lambda _: False, lambda state: state, [*carry, *ys], bars, 0)
 
     def step(state: Any) -> Any:
         done, carry, ys = state
-        i = length - 1 - done if scan.reverse else done
+        if scan.reverse:
+            i = length - 1 - done
+        else:
+            i = done
         options = {"axis": 0, "allow_negative_indices": False}
         slices = [lax.dynamic_index_in_dim(x, i, keepdims=False, **options) for x in xs]
-        outs = tracing.evaluate(body, *consts, *carry, *slices)
+        outs = tracing.evaluate(scan.body, *consts, *carry, *slices)
         ys = [
             lax.dynamic_update_index_in_dim(y, out, i, **options)
             for y, out in zip(ys, outs[carried:])
@@ -256,4 +277,6 @@ def _scan(eqn: JaxprEqn, bars: _Bars, *operands: jax.Array) -> Sequence[jax.Arra
 
 def _while(eqn: JaxprEqn, bars: _Bars, *operands: jax.Array) -> Sequence[jax.Array]:
     # The predicate's value is carried, so that effects in it run as often as without a bar.
-    return _in_chunks(*_jaxprs.with_test_in_body(eqn, operands, tracing.evaluate), bars, None)[1]
+    going, step, start = _jaxprs.with_test_in_body(eqn, operands, tracing.evaluate)
+    _, carry = _in_chunks(going, step, start, bars, None)
+    return carry

@@ -42,11 +42,15 @@ def _key_orders(tree: Any) -> Iterator[tuple[Any, ...]]:
 
 
 def _reordered(tree: Any, orders: Iterator[tuple[Any, ...]]) -> Any:
-    """`tree`, whose dicts are ours to change, with their keys in the orders of `_key_orders`."""
+    """`tree` with the keys of its dicts in `orders`, as `_key_orders` gives them.
+
+    The dicts are changed in place, so they must not be the user's own.
+    """
 
     def reorder(node: Any) -> Any:
-        for key in next(orders) if _is_dict(node) else ():
-            node[key] = _reordered(node.pop(key), orders)
+        if _is_dict(node):
+            for key in next(orders):
+                node[key] = _reordered(node.pop(key), orders)
         return node
 
     return jax.tree.map(reorder, tree, is_leaf=_is_dict)
@@ -60,7 +64,7 @@ class Skeleton:
         tree: The structure.
         leaves: Every leaf, with `None` in place of each array.
         slots: Where in `leaves` the arrays belong.
-        orders: The order of the keys of each dict, if that is not the sorted one in all of them.
+        orders: The order of the keys of each dict. Empty if every dict has its keys sorted.
     """
 
     tree: PyTreeDef
@@ -78,12 +82,15 @@ class Skeleton:
         for slot, array in zip(self.slots, arrays):
             leaves[slot] = array
         filled = self.tree.unflatten(leaves)
-        return _reordered(filled, iter(self.orders)) if self.orders else filled
+        if self.orders:
+            return _reordered(filled, iter(self.orders))
+        return filled
 
     @functools.cached_property
     def _key(self) -> Hashable:
         leaves = (repr(x) if type(x) in _BY_VALUE else Same(x) for x in self.leaves)
-        # Structures are equal if their static fields are, as 1 and 1.0 are. Their texts differ.
+        # Two structures are equal if their static fields are equal, even if one has 1 and the other
+        # 1.0. The text of the structure tells those apart.
         return self.tree, str(self.tree), self.slots, self.orders, tuple(leaves)
 
     def __hash__(self) -> int:
@@ -94,12 +101,17 @@ class Skeleton:
 
 
 def _is_plain(tree: PyTreeDef) -> bool:
+    # The usual case is `(args, {})`: two tuples and a dict around the leaves.
     if tree.num_nodes == tree.num_leaves + 3 and tree == positional(tree.num_leaves):
         return True
-    kind, keys = tree.node_data() or (tuple, None)
-    is_known = kind in (tuple, list) or (
-        kind is dict and all(type(key) is str for key in keys or ())
-    )
+    node = tree.node_data()
+    if node is None:  # A leaf.
+        return True
+    kind, keys = node
+    if kind is dict:
+        is_known = all(type(key) is str for key in keys or ())
+    else:
+        is_known = kind in (tuple, list)
     return is_known and all(map(_is_plain, tree.children()))
 
 
@@ -126,5 +138,7 @@ def split(
     arrays = [leaves[slot] for slot in slots]
     for slot in slots:
         leaves[slot] = None
-    orders = tuple(_key_orders(pytree)) if unsorted else ()
+    orders = ()
+    if unsorted:
+        orders = tuple(_key_orders(pytree))
     return arrays, Skeleton(tree, tuple(leaves), slots, orders)

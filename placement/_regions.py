@@ -26,16 +26,12 @@ _NEEDS_VALUES = (
 
 
 def marked(user_fun: UserFunction, mark: Mark, outputs: Any, x64: bool) -> Callable[..., Any]:
-    fun, side = user_fun.fun, mark.side
+    fun = user_fun.fun
+    side = mark.side
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if side == "device" and clients.current_depth():
-            raise PlacementError(
-                "The `on_device` function "
-                f"{_source.describe(user_fun.name, _source.current_line())} is called inside a "
-                "Python body, while the device is waiting for that body. Return from the body, "
-                "and call it on the result."
-            )
+            raise _called_inside_a_body(user_fun)
         if x64:
             args, kwargs = _x64.packed((args, kwargs))
         arrays, skeleton = _pytrees.split((args, kwargs), _crosses)
@@ -47,25 +43,45 @@ def marked(user_fun: UserFunction, mark: Mark, outputs: Any, x64: bool) -> Calla
             return result
 
         def body(*inputs: Any, fetches: bool = True) -> Any:
-            args, kwargs = skeleton.fill(_memory.fetched(inputs) if fetches else inputs)
-            result = _x64.call(call, args, kwargs, user_fun) if x64 else call(*args, **kwargs)
+            if fetches:
+                inputs = _memory.fetched(inputs)
+            args, kwargs = skeleton.fill(inputs)
+            if x64:
+                result = _x64.call(call, args, kwargs, user_fun)
+            else:
+                result = call(*args, **kwargs)
             return _stored(result, outputs, user_fun)
 
         if jax.config.jax_disable_jit and not context.is_staging():
-            return body(*arrays) if side == "device" else _step_by_step(body, arrays)
+            if side == "device":
+                return body(*arrays)
+            return _step_by_step(body, arrays)
         try:
             return _as_region(body, arrays, user_fun, mark)
         except _NEEDS_VALUES as error:
             if side == "device":
                 raise
-            raise PlacementError(
-                f"`{user_fun.name}` is marked `on_host`, so it is traced, but at "
-                f"{_source.line_that_raised(error) or user_fun.line} it hands a traced array to "
-                "NumPy or to Python. Use `jax.numpy` and `jax.lax` there, or mark it "
-                "`on_host.python(returns=...)`, which gives it NumPy arrays."
-            ) from error
+            raise _needs_concrete_values(user_fun, error) from error
 
     return user_fun.dress(wrapper)
+
+
+def _called_inside_a_body(user_fun: UserFunction) -> PlacementError:
+    return PlacementError(
+        "The `on_device` function "
+        f"{_source.describe(user_fun.name, _source.current_line())} is called inside a "
+        "Python body, while the device is waiting for that body. Return from the body, "
+        "and call it on the result."
+    )
+
+
+def _needs_concrete_values(user_fun: UserFunction, error: Exception) -> PlacementError:
+    return PlacementError(
+        f"`{user_fun.name}` is marked `on_host`, so it is traced, but at "
+        f"{_source.line_that_raised(error) or user_fun.line} it hands a traced array to "
+        "NumPy or to Python. Use `jax.numpy` and `jax.lax` there, or mark it "
+        "`on_host.python(returns=...)`, which gives it NumPy arrays."
+    )
 
 
 def _as_region(
@@ -77,7 +93,7 @@ def _as_region(
         if mark.side == "device" or not tracing.is_memory_mismatch(error):
             raise
     # Code that was written for `compute_on` moves its other operands to host memory, to match
-    # those that are there. So trace it again without fetching these.
+    # the arguments that are there. So trace it again, and leave those arguments in host memory.
     as_given = functools.partial(body, fetches=False)
     return bind_traced(region_p, as_given, arrays, user_fun.origin, mark=mark)[0]
 
@@ -98,9 +114,11 @@ def _warn_of_lost_changes(
     result: object,
 ) -> None:
     """The function got copies of its arguments' containers, so its changes to them are lost."""
-    for key, value, old in zip([*range(len(args)), *kwargs], [*args, *kwargs.values()], before):
+    arguments = [*enumerate(args), *kwargs.items()]
+    for (key, value), old in zip(arguments, before):
         new = set(map(id, jax.tree.leaves(value))).difference(map(id, old))
         if new and not new.issubset(map(id, jax.tree.leaves(result))):
+            # A positional argument is called by its name, if the signature gives one.
             with contextlib.suppress(TypeError, ValueError, IndexError):
                 key = [*inspect.signature(user_fun.fun).parameters][key]  # pyright: ignore
             warnings.warn(
@@ -127,8 +145,9 @@ def _stored(result: Any, outputs: Any, user_fun: UserFunction) -> Any:
             )
         ) from None
     moves = {"host": _memory.to_host, "device": _memory.fetched}
-    every, skeleton = _pytrees.split(result, lambda _: True)
-    return skeleton.fill([moves[choice](x) for choice, x in zip(jax.tree.leaves(choices), every)])
+    leaves, skeleton = _pytrees.split(result, lambda _: True)
+    moved = [moves[choice](leaf) for choice, leaf in zip(jax.tree.leaves(choices), leaves)]
+    return skeleton.fill(moved)
 
 
 def _step_by_step(body: Callable[..., Any], arrays: list[Any]) -> Any:

@@ -20,8 +20,13 @@ class UserFunction:
     """The function that `mark` is being applied to, for checks whose errors name it."""
 
     def __init__(self, mark: str, fun: Callable[..., Any], name: object = None) -> None:
-        self.mark, self.fun, self.line = mark, fun, _source.current_line()
-        self.name: str = name if isinstance(name, str) else _source.name_of(fun)
+        self.mark = mark
+        self.fun = fun
+        self.line = _source.current_line()
+        if isinstance(name, str):
+            self.name: str = name
+        else:
+            self.name = _source.name_of(fun)
         if not callable(fun):
             raise OptionTypeError(
                 f"`{mark}` ({self.line}) needs a function, but got {fun!r:.80} of type "
@@ -58,11 +63,13 @@ class UserFunction:
 
     def dress(self, wrapper: F) -> F:
         """Give `wrapper` the function's name, docstring, signature and attributes."""
-        # The attributes of a callable object are its state, which must not be copied.
         target: Any = wrapper
         functools.update_wrapper(target, self.fun, updated=())
+        # Only a plain function's attributes are copied. Those of a callable object are its state.
         if isinstance(self.fun, types.FunctionType):
-            vars(target).update((k, v) for k, v in vars(self.fun).items() if not hasattr(target, k))
+            for name, value in vars(self.fun).items():
+                if not hasattr(target, name):
+                    vars(target)[name] = value
         if not hasattr(self.fun, "__name__"):
             target.__name__ = target.__qualname__ = _source.name_of(self.fun)
         return wrapper

@@ -19,7 +19,7 @@ def wait(timeout: float | None = None) -> None:
         timeout: Seconds after which it raises `HostTimeout`. The effects go on, and none is lost.
 
     Raises:
-        BaseException: That of a background effect which has failed, as itself.
+        BaseException: The exception of a background effect that has failed, unchanged.
 
     Examples:
         >>> import jax.numpy as jnp, placement
@@ -34,11 +34,14 @@ def wait(timeout: float | None = None) -> None:
     _check(timeout)
     start = time.monotonic()
 
-    def left() -> float | None:
-        return None if timeout is None else max(start + float(timeout) - time.monotonic(), 0)
+    def seconds_left() -> float | None:
+        if timeout is None:
+            return None
+        return max(start + float(timeout) - time.monotonic(), 0)
 
     error = _wait_for_programs(timeout)
-    if late := queues.drain_all(left):
+    late = queues.drain_all(seconds_left)
+    if late:
         raise late.overdue(timeout)
     failed = list(queues.failures)
     pending.drop_failed_tokens(log=bool(failed))
@@ -66,16 +69,20 @@ def _check(timeout: object) -> None:
 
 
 def _wait_for_programs(timeout: float | None) -> Exception | None:
-    """Returns JAX's error, if one of them has failed."""
+    """Wait for the programs that this thread has dispatched. Returns JAX's error if one failed."""
     tokens = pending.own_tokens()
-    # JAX's own wait takes no timeout and no Ctrl-C. Even 0 s leaves time for the hand-over.
+    # JAX's own wait takes no timeout and ignores Ctrl-C, so another thread does the waiting.
     job = jobs.Job().start(lambda: pending.first_failure(tokens))
-    if job.wait(None if timeout is None else max(float(timeout), 0.05)):
+    seconds = None
+    if timeout is not None:
+        # Even a timeout of 0 must leave time to hand the job to that thread.
+        seconds = max(float(timeout), 0.05)
+    if job.wait(seconds):
         return job.result()
     job.stop()
     names = ", ".join(f"`{crossing.name}`" for crossing in watchdog.running_crossings().values())
+    where = f"(in {names})" if names else "on the device"
     raise HostTimeout(
-        f"`placement.wait` gave up after {timeout} s, since a program is still running "
-        f"{f'(in {names})' if names else 'on the device'}. It goes on, so wait again, or find why "
-        "it is slow."
+        f"`placement.wait` gave up after {timeout} s, since a program is still running {where}. "
+        "It goes on, so wait again, or find why it is slow."
     )

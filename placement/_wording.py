@@ -18,11 +18,15 @@ def width(text: str) -> int:
     """The columns that printable text takes."""
     if text.isascii():
         return len(text)
-    return sum(
-        2 if unicodedata.east_asian_width(char) in ("W", "F") else 1
-        for char in text
-        if not unicodedata.combining(char)
-    )
+    columns = 0
+    for char in text:
+        if unicodedata.combining(char):
+            continue
+        if unicodedata.east_asian_width(char) in ("W", "F"):
+            columns += 2
+        else:
+            columns += 1
+    return columns
 
 
 def head(text: str, limit: int) -> str:
@@ -41,22 +45,29 @@ def wrap(text: str, limit: int = WIDTH, first: str = "", rest: str = "") -> list
     Lines break at spaces, and inside a word only when it is longer than a line.
     """
     lines: list[str] = []
-    text, prefix = printable(text), first
-    while (line := head(text, limit - width(prefix))) != text:
+    text = printable(text)
+    prefix = first
+    while True:
+        line = head(text, limit - width(prefix))
+        if line == text:
+            break
         space = text.rfind(" ", 0, len(line) + 1)
         if space > 0:
             line = text[:space]
         lines.append(prefix + line.rstrip())
-        text, prefix = text[len(line) :].lstrip(), rest
-    return [*lines, prefix + text] if text or not lines else lines
+        text = text[len(line) :].lstrip()
+        prefix = rest
+    if text or not lines:
+        lines.append(prefix + text)
+    return lines
 
 
 def fit(rows: Sequence[Sequence[str]], limit: int = WIDTH) -> list[int]:
     """Column widths for `rows`. The widest column gives way until a line fits in `limit`."""
-    widths = [
-        min(limit, max(width(printable(cell)) for cell in column))
-        for column in zip(*rows, strict=True)
-    ]
+    widths = []
+    for column in zip(*rows, strict=True):
+        widest = max(width(printable(cell)) for cell in column)
+        widths.append(min(limit, widest))
     while span(widths) > limit and max(widths) > 2:
         widths[widths.index(max(widths))] -= 1
     return widths
@@ -78,9 +89,12 @@ def align(
         padded = []
         for index, (part, limit) in enumerate(zip(parts, widths)):
             if part is None:
-                part = "" if index else indent
+                part = indent if index == 0 else ""
             padding = " " * (limit - width(part))
-            padded.append(padding + part if index in right_aligned else part + padding)
+            if index in right_aligned:
+                padded.append(padding + part)
+            else:
+                padded.append(part + padding)
         lines.append(GAP.join(padded).rstrip())
     return lines
 
@@ -100,7 +114,9 @@ def human_bytes(n: int) -> str:
 
 def count(n: int, noun: str) -> str:
     """A number with its regular noun, such as `"1 crossing"` or `"2,000 crossings"`."""
-    return f"{n:,} {noun}" if n == 1 else f"{n:,} {noun}s"
+    if n == 1:
+        return f"{n:,} {noun}"
+    return f"{n:,} {noun}s"
 
 
 def table(
@@ -115,7 +131,9 @@ def table(
         rows: One cell per column, each shown by `str`.
         right_aligned: The columns to align on the right, by index or by title.
     """
-    cells = [header, *([str(cell) for cell in row] for row in rows)]
+    cells = [header]
+    for row in rows:
+        cells.append([str(cell) for cell in row])
     right = [i for i, title in enumerate(header) if i in right_aligned or title in right_aligned]
     widths = fit(cells)
     return "\n".join(line for row in cells for line in align(row, widths, right))

@@ -49,7 +49,7 @@ def _must_be_packed(leaf: object) -> bool:
 
 def _pack(x: np.ndarray) -> _Words:
     native = np.asarray(x, x.dtype.name)
-    # Flat, since XLA folds the bitcast of a transposed constant wrongly.
+    # The words are flattened, since XLA folds the bitcast of a transposed constant wrongly.
     return _Words(native.flatten().view(np.uint32), x.shape, x.dtype.name)
 
 
@@ -64,7 +64,7 @@ def call(fun: Callable[..., Any], args: Any, kwargs: Any, user_fun: UserFunction
     """`fun` on packed arguments, in 64 bits."""
     arrays, skeleton = _pytrees.split((args, kwargs), lambda leaf: isinstance(leaf, jax.Array))
     skeletons = []
-    # With `jax_explicit_x64_dtypes`, a program can have 64-bit arrays though they are no default.
+    # With `jax_explicit_x64_dtypes`, a program can have 64-bit arrays while `enable_x64` is off.
     stays_wide = jax.enable_x64.value or any(tracing.is_wide(jax.typeof(x)) for x in arrays)
 
     def flat(*inputs: jax.Array) -> list[jax.Array]:
@@ -100,7 +100,10 @@ def _require_whole(jaxpr: tracing.Jaxpr, user_fun: UserFunction) -> None:
         is_region = eqn.primitive is region_p
         leaves_host = is_region and eqn.params["mark"].side == "device"
         if leaves_host or (equations.is_bound_to_device(eqn) and not equations.bodies(eqn, "cpu")):
-            what = name_in(eqn.params) if eqn.primitive in MARKS else eqn.primitive.name
+            if eqn.primitive in MARKS:
+                what = name_in(eqn.params)
+            else:
+                what = eqn.primitive.name
             raise PlacementError(
                 user_fun.problem(
                     f"with `x64=True` it must be JAX code that runs on the host in one piece, but "

@@ -50,7 +50,8 @@ _EAGER = hooks.Group(otherwise="An eager call of a Python body is slower.")
 _puts = _EAGER.names("interpreters.pxla", "batched_device_put")
 _arrays = _EAGER.names("array", "ArrayImpl")
 # The class of concrete arrays, for quick tests of `type(x)`. `isinstance(x, jax.Array)` is slow,
-# and also true of tracers. No value has the type `jax.Array` itself, so with that they all fail.
+# and also true of tracers. Without the hook, `jax.Array` stands in. No value has exactly that type,
+# so every quick test then fails.
 Array = jax.Array if _EAGER.missing else _arrays.ArrayImpl
 
 _NOTHING = contextlib.nullcontext()
@@ -84,7 +85,7 @@ def allows_explicit_x64() -> bool:
 
 
 def allowing_transfers() -> contextlib.AbstractContextManager[object]:
-    """`jax.transfer_guard("allow")`, which costs as much as a small call, where it is needed."""
+    """`jax.transfer_guard("allow")`, only if a guard is set. It costs as much as a small call."""
     inward, outward = jax.transfer_guard_host_to_device, jax.transfer_guard_device_to_host
     if inward.value in (None, "allow") and outward.value in (None, "allow"):
         return _NOTHING
@@ -121,7 +122,7 @@ def current_mesh() -> jax.sharding.Mesh:
     try:
         with jax.core.eval_context():
             return jax.sharding.get_mesh()
-    except ValueError:  # JAX does not tell under a named axis.
+    except ValueError:  # JAX does not give out the mesh under a named axis.
         raise _MESH.refusal() from None
 
 
@@ -139,7 +140,10 @@ def without_mesh() -> contextlib.AbstractContextManager[object]:
 @functools.lru_cache(maxsize=64)
 def for_host(context: Any, offloaded: bool) -> Any:
     """An equation's `ctx` without its mesh; with `offloaded`, as inside `compute_on`."""
-    placed = _offload.extend_compute_type("device_host") if offloaded else _NOTHING
+    if offloaded:
+        placed = _offload.extend_compute_type("device_host")
+    else:
+        placed = _NOTHING
     with context.manager, placed, without_mesh():
         return new_jaxpr_eqn([], [], jax.lax.copy_p, {}, no_effects).ctx
 

@@ -23,9 +23,9 @@ def with_own_cache(jitted: Any, choose: Callable[..., Function | None]) -> Funct
     """A function that calls `jitted`, with no Python frame in a cached call.
 
     A wrapper in Python would make a small call about 15% slower. So this is a second dispatch cache
-    of JAX's own kind, and `choose(*args, **kwargs)` is asked only where it misses. That returns
-    `None` to let the call through and be cached. Or it returns a function to call in place of
-    `jitted`, and is then asked again next time.
+    of JAX's own kind, and `choose(*args, **kwargs)` is called only when that cache misses. If
+    `choose` returns `None`, the call goes to `jitted` and is cached. If it returns a function, that
+    function is called in place of `jitted`, and `choose` is asked again next time.
     """
 
     def always_asking(*args: Any, **kwargs: Any) -> Any:
@@ -43,7 +43,8 @@ def with_own_cache(jitted: Any, choose: Callable[..., Function | None]) -> Funct
     statics = jitted._jit_info.static_argnums, jitted._jit_info.static_argnames
     dispatching = _pxla.JitGlobalCppCacheKeys(), _trees.dispatch_registry, _pxla.cc_shard_arg
     function = _jaxlib.pjit(jitted.__name__, jitted._fun, miss, *statics, *dispatching)
-    function._fun = jitted._fun  # `debug_nans` runs it again to find the operation.
+    # `debug_nans` runs `_fun` again, to find the operation that made a NaN.
+    function._fun = jitted._fun
     return function
 
 

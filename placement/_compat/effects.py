@@ -28,7 +28,7 @@ def _effect_of_io_callback(ordered: bool) -> Effect:
 _OrderedIO: Any = type(_effect_of_io_callback(ordered=True))
 
 
-# JAX decides by an effect's class where that is allowed, so ours inherit the rights of its own.
+# An effect's class decides where JAX allows it, so our effects inherit from JAX's own classes.
 # A debug effect survives differentiation, and an ordered IO effect works on several devices.
 class _Ordered(jax.debug.OrderedDebugEffect, _OrderedIO):
     def __str__(self) -> str:
@@ -46,7 +46,7 @@ ORDERED = _Ordered()
 EXACT: frozenset[Effect] = frozenset({ORDERED, _effect_of_io_callback(ordered=False)})
 INEXACT: frozenset[Effect] = frozenset({_Unordered()})
 OURS = INEXACT | {ORDERED}
-# All that our own equations can have.
+# Every effect that one of our own equations can have.
 OF_MARKS = EXACT | INEXACT
 
 
@@ -77,7 +77,7 @@ class Tokens:
 
 
 def has_tokens() -> bool:
-    """Whether this thread has any, as it does once it has dispatched a program with effects."""
+    """Whether this thread has tokens, as it does once it has dispatched a program with effects."""
     tokens = _dispatch.runtime_tokens
     return bool(tokens.output_runtime_tokens or tokens.current_tokens)
 

@@ -120,18 +120,24 @@ def subjaxprs(eqn: JaxprEqn) -> list[Jaxpr]:
 def with_subjaxprs(eqn: JaxprEqn, replacements: Iterable[Jaxpr]) -> JaxprEqn:
     """`eqn` with other jaxprs, given in the order of `subjaxprs`.
 
-    It loses those of our effects that they have lost, as they do with another platform's branch.
+    If the old jaxprs had one of our effects and the new ones do not, the equation loses it too.
+    That happens when the effect was only in the branch for another platform.
     """
     replacements = list(replacements)
-    rest, kept = iter(replacements), eqn.effects
-    if lost := effects.OURS.intersection(kept).difference(*(new.effects for new in replacements)):
-        kept = kept - lost.intersection(e for old in subjaxprs(eqn) for e in old.effects)
+    kept = eqn.effects
+    ours = effects.OURS.intersection(kept)
+    lost = ours.difference(*(new.effects for new in replacements))
+    if lost:
+        old_effects = {effect for old in subjaxprs(eqn) for effect in old.effects}
+        kept = kept - lost.intersection(old_effects)
+    rest = iter(replacements)
 
     def replace(value: object) -> object:
         if tracing.is_jaxpr(value):
             return next(rest)
         if isinstance(value, tuple) and any(map(tracing.is_jaxpr, value)):
-            return getattr(value, "_make", tuple)(map(replace, value))
+            rebuild = getattr(value, "_make", tuple)  # A named tuple keeps its class.
+            return rebuild(map(replace, value))
         return value
 
     params = {name: replace(value) for name, value in eqn.params.items()}
@@ -159,7 +165,10 @@ def callee(eqn: JaxprEqn, platform: str) -> tuple[Jaxpr, Sequence[Atom]] | None:
 def bodies(eqn: JaxprEqn, platform: str) -> list[Jaxpr]:
     """The jaxprs of `eqn` that can run on `platform`."""
     call = callee(eqn, platform)
-    return subjaxprs(eqn) if call is None else [call[0]]
+    if call is None:
+        return subjaxprs(eqn)
+    jaxpr, _ = call
+    return [jaxpr]
 
 
 def call_name(eqn: JaxprEqn) -> str | None:
@@ -176,11 +185,16 @@ def is_combining(eqn: JaxprEqn) -> bool:
 
     All else that holds a jaxpr is control flow, or calls it on its own operands.
     """
-    name, inner = eqn.primitive.name, subjaxprs(eqn)
+    name = eqn.primitive.name
+    inner = subjaxprs(eqn)
     if not inner or name in CONTROL_FLOW or name in CALLS:
         return False
-    shapes = [getattr(atom.aval, "shape", None) for atom in eqn.invars]
-    return any([getattr(v.aval, "shape", None) for v in jaxpr.invars] != shapes for jaxpr in inner)
+    shapes = _shapes(eqn.invars)
+    return any(_shapes(jaxpr.invars) != shapes for jaxpr in inner)
+
+
+def _shapes(atoms: Iterable[Atom]) -> list[object]:
+    return [getattr(atom.aval, "shape", None) for atom in atoms]
 
 
 def is_decorated_call(eqn: JaxprEqn) -> bool:
@@ -255,7 +269,9 @@ def precision(eqn: JaxprEqn) -> object:
 
 
 def with_precision(params: dict[str, Any], change: Callable[[object], object]) -> dict[str, Any]:
-    return {**params, "precision": change(params["precision"])} if "precision" in params else params
+    if "precision" not in params:
+        return params
+    return {**params, "precision": change(params["precision"])}
 
 
 def variant(eqn: JaxprEqn) -> tuple[str, object]:
@@ -272,10 +288,14 @@ def flops(eqn: JaxprEqn) -> int:
         depth = math.prod(array_type(eqn.invars[0]).shape[axis] for axis in contracted)
         return 2 * array_type(eqn.outvars[0]).size * depth
     if name == "conv_general_dilated":
-        kernel, outputs = array_type(eqn.invars[1]), eqn.params["dimension_numbers"].rhs_spec[0]
-        return 2 * array_type(eqn.outvars[0]).size * kernel.size // max(kernel.shape[outputs], 1)
+        kernel = array_type(eqn.invars[1])
+        output_axis = eqn.params["dimension_numbers"].rhs_spec[0]
+        output_features = max(kernel.shape[output_axis], 1)
+        return 2 * array_type(eqn.outvars[0]).size * kernel.size // output_features
     inside = sum(flops(inner) for body in bodies(eqn, "cpu") for inner in body.eqns)
-    return inside * (Loop(eqn).length if name == SCAN else 1)
+    if name == SCAN:
+        return inside * Loop(eqn).length
+    return inside
 
 
 def is_update(eqn: JaxprEqn) -> bool:
@@ -357,7 +377,9 @@ class Loop:
 
     @property
     def body(self) -> Jaxpr:
-        return self.eqn.params["jaxpr" if self.is_scan else "body_jaxpr"]
+        if self.is_scan:
+            return self.eqn.params["jaxpr"]
+        return self.eqn.params["body_jaxpr"]
 
     @property
     def test(self) -> Jaxpr:
@@ -374,28 +396,42 @@ class Loop:
 
     @property
     def test_index(self) -> int | None:
-        """Which of `subjaxprs(eqn)` is the test."""
+        """Which of `subjaxprs(eqn)` is the test, or `None` for a `scan`."""
+        if self.is_scan:
+            return None
         names = [name for name in self.eqn.params if name.endswith("_jaxpr")]
-        return None if self.is_scan else names.index("cond_jaxpr")
+        return names.index("cond_jaxpr")
 
     def split(self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T], list[T]]:
         """The constants of the test, those of the body, the carry and the stacks."""
+        test_count, body_count, carry_count = self._operand_counts()
+        carry_start = test_count + body_count
+        stacks_start = carry_start + carry_count
+        return (
+            list(operands[:test_count]),
+            list(operands[test_count:carry_start]),
+            list(operands[carry_start:stacks_start]),
+            list(operands[stacks_start:]),
+        )
+
+    def _operand_counts(self) -> tuple[int, int, int]:
+        """How many operands are constants of the test, constants of the body, and the carry."""
         params = self.eqn.params
         if not self.is_scan:
-            counts = params["cond_nconsts"], params["body_nconsts"], len(self.eqn.outvars)
-        elif releases.SCANS_HAVE_COUNTS:
-            counts = 0, params["num_consts"], params["num_carry"]
-        else:
-            counts = 0, *map(len, params["ft_in"].unpack()[:2])
-        a, b, c = counts[0], sum(counts[:2]), sum(counts)
-        return list(operands[:a]), list(operands[a:b]), list(operands[b:c]), list(operands[c:])
+            return params["cond_nconsts"], params["body_nconsts"], len(self.eqn.outvars)
+        if releases.SCANS_HAVE_COUNTS:
+            return 0, params["num_consts"], params["num_carry"]
+        consts, carry = params["ft_in"].unpack()[:2]
+        return 0, len(consts), len(carry)
 
     def constants(self) -> list[list[Atom]]:
         """The constants of each of `subjaxprs(eqn)`."""
         of_test, of_body, _, _ = self.split(self.eqn.invars)
         if self.is_scan:
             return [of_body]
-        return [of_test, of_body] if self.test_index == 0 else [of_body, of_test]
+        if self.test_index == 0:
+            return [of_test, of_body]
+        return [of_body, of_test]
 
     def with_constants(self, constants: Sequence[Sequence[Atom]]) -> JaxprEqn:
         """The same loop with other `constants()`. Its jaxprs must be replaced to match."""
@@ -403,7 +439,10 @@ class Loop:
         if self.is_scan:
             params = self.scan_params(len(constants[0]), len(carry))
             return self.eqn.replace([*constants[0], *carry, *stacks], params=params)
-        of_test, of_body = constants if self.test_index == 0 else constants[::-1]
+        if self.test_index == 0:
+            of_test, of_body = constants
+        else:
+            of_body, of_test = constants
         params = {**self.eqn.params, "cond_nconsts": len(of_test), "body_nconsts": len(of_body)}
         return self.eqn.replace([*of_test, *of_body, *carry], params=params)
 
@@ -412,7 +451,8 @@ class Loop:
         params = self.eqn.params
         if releases.SCANS_HAVE_COUNTS:
             return {**params, "num_consts": consts, "num_carry": carry}
-        xs, ys = params["ft_in"].unpack()[2], params["ft_out"].unpack()[1]
+        xs = params["ft_in"].unpack()[2]
+        ys = params["ft_out"].unpack()[1]
         ft_in = _trees.pack((_trees.nones(consts), _trees.nones(carry), xs))
         return {**params, "ft_in": ft_in, "ft_out": _trees.pack((_trees.nones(carry), ys))}
 
@@ -465,14 +505,18 @@ def _unspecified_sharding() -> object:
 
 
 def with_one_more_value(eqn: JaxprEqn) -> tuple[dict[str, Any], int, int]:
-    """The parameters of `eqn` if it also takes and returns a scalar, and the places of these.
+    """The parameters that `eqn` needs to take and return one more scalar.
 
-    In a loop the scalar is the last of the carry. Elsewhere it is the last operand and result.
+    Also returns the scalar's index among the operands, and its index among the results. In a loop
+    the scalar is the last of the carry. Elsewhere it is the last operand and the last result.
     """
-    name, params = eqn.primitive.name, dict(eqn.params)
+    name = eqn.primitive.name
     if name == SCAN:
-        consts, carry = map(len, Loop(eqn).split(eqn.invars)[1:3])
-        return Loop(eqn).scan_params(consts, carry + 1), consts + carry, carry
+        scan = Loop(eqn)
+        _, consts, carry, _ = scan.split(eqn.invars)
+        params = scan.scan_params(len(consts), len(carry) + 1)
+        return params, len(consts) + len(carry), len(carry)
+    params = dict(eqn.params)
     per_value = {
         JIT: {
             **dict.fromkeys(("in_shardings", "out_shardings"), _unspecified_sharding()),

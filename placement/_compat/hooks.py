@@ -19,11 +19,11 @@ class Group:
     """Hooks that serve one purpose.
 
     Args:
-        needed_by: The construct that is refused without them, as the user_fun of a sentence.
+        needed_by: The construct that is refused without them, as the subject of a sentence.
         otherwise: What happens without them, if most programs still work.
 
     Attributes:
-        missing: The names of those that this JAX lacks.
+        missing: The names of the group's hooks that this JAX lacks.
     """
 
     def __init__(self, needed_by: str = "", otherwise: str = "") -> None:
@@ -50,7 +50,7 @@ class Group:
             self._declare(f"{label}.{name}", sample, name)
 
     def require(self) -> None:
-        """Refuse the construct unless this JAX has all of them."""
+        """Refuse the construct unless this JAX has every hook of the group."""
         if self.missing:
             raise self.refusal()
 
@@ -85,7 +85,7 @@ def look_up(name: str, sample: object = None, attribute: str = "") -> object:
 
 
 def exists(name: str) -> bool:
-    """Whether this JAX has `jax._src.<name>`. It tells which of two homes a hook has."""
+    """Whether this JAX has `jax._src.<name>`. For hooks whose module depends on the release."""
     try:
         look_up(f"jax._src.{name}")
     except (ImportError, AttributeError):

@@ -1,7 +1,7 @@
 """Running code on a CPU client of our own, whatever state JAX has on the calling thread.
 
 JAX's context managers cost as much as a small crossing, and Ctrl-C can cut one short. So the
-thread's state is swapped directly. On a JAX without the hooks for that, the managers serve.
+thread's state is swapped directly. On a JAX without the hooks for that, the managers are used.
 """
 
 import contextlib
@@ -32,10 +32,8 @@ _SWAPS.attributes("jax.core.Trace()", EVAL_TRACE, "_weakref")
 _core = _SWAPS.names("core", "trace_state trace_state_strong_ref axis_env_state top_axis_env")
 _config = _SWAPS.names("config", "trace_context")
 _mesh = _SWAPS.names("mesh", "empty_concrete_mesh")
-_meshes = _SWAPS.names(
-    "config" if hooks.exists("config.device_context") else "mesh",
-    "abstract_mesh_context_manager device_context",
-)
+_MESH_MODULE = "config" if hooks.exists("config.device_context") else "mesh"
+_meshes = _SWAPS.names(_MESH_MODULE, "abstract_mesh_context_manager device_context")
 
 Overrides = Sequence[tuple[State, object]]
 
@@ -54,7 +52,8 @@ def _swapping(overrides: Overrides, fun: Function) -> Function:
         if guard_in.value not in (None, "allow") or guard_out.value not in (None, "allow"):
             with jax.transfer_guard("allow"):
                 return call(*args)
-        # Ctrl-C can be raised after any call. So one call swaps them all, and one restores them.
+        # Ctrl-C can be raised after any call. So a single call, `extend`, swaps all the settings,
+        # and a single call, `any`, restores them by running the lazy `map` to its end.
         before: list[object] = []
         restoring = map(restore, states, before)
         try:
@@ -77,7 +76,7 @@ def _managing(overrides: Overrides, fun: Function) -> Function:
 def _overriding(overrides: Overrides, fun: Function) -> Function:
     """`fun`, with those thread-local settings.
 
-    It has no transfer guard, since NumPy arrays that go to a CPU client are no real transfer.
+    The transfer guard is off too, since passing a NumPy array to a CPU client is no real transfer.
     """
     if _SWAPS.missing:
         return _managing(overrides, fun)
@@ -89,7 +88,8 @@ def on_numpy(
 ) -> Callable[..., tuple[np.ndarray, ...]]:
     """Call a compiled function on `held` and NumPy arrays, whatever the thread's settings."""
     asarray = np.asarray
-    # The program may discard NaNs and infinities, and JAX checks its results as a whole.
+    # The checks for NaNs and infinities are off. The calling program may discard such values, and
+    # JAX checks the results of that program as a whole.
     return _overriding(
         [(jax.enable_x64, x64), (jax.debug_nans, False), (jax.debug_infs, False)],
         lambda *args: tuple([asarray(out) for out in compiled(*held, *args)]),
@@ -122,9 +122,14 @@ class _Moving(jax.core.Trace):
 
     def _destination(self, device: Any) -> Any:
         """A CPU device that the body names stands for the one that it already runs on."""
-        found = device.device_set if isinstance(device, jax.sharding.Sharding) else {device}
+        if isinstance(device, jax.sharding.Sharding):
+            found = device.device_set
+        else:
+            found = {device}
         is_one_cpu = len(found) == 1 and getattr(next(iter(found)), "platform", "") == "cpu"
-        return None if is_one_cpu and found != self.devices else device
+        if is_one_cpu and found != self.devices:
+            return None
+        return device
 
     def stage_value(self, val: Any) -> Any:
         return EVAL_TRACE.stage_value(val)
@@ -167,11 +172,12 @@ class Isolation:
 
     def around(self, fun: Function) -> Function:
         """`fun`, isolated. The thread's own state is restored after each call."""
-        overrides = [(jax.default_device, self._device), *self._settings.by_state()]
+        x64, *rarer = self._settings.by_state()
+        overrides = [(jax.default_device, self._device), x64]
         if _SWAPS.missing:
-            return _managing(overrides, _outside_any_mesh(self._trace, fun))
+            return _managing([*overrides, *rarer], _outside_any_mesh(self._trace, fun))
         # Each swap has a cost, so the rarer settings are skipped where they are the global ones.
-        overrides[2:] = [pair for pair in overrides[2:] if pair[1] != pair[0].get_global()]
+        overrides += [(state, value) for state, value in rarer if value != state.get_global()]
         overrides += [
             (_core.trace_state_strong_ref, self._trace),
             (_core.trace_state, self._trace._weakref),
@@ -201,9 +207,13 @@ def _mesh_unset() -> contextlib.AbstractContextManager[object]:
 
 
 def saved_state() -> tuple[Callable[[], object], Callable[[], None]]:
-    """A quick way to read all of this thread's settings, and a function that restores ours."""
+    """Two functions: one reads all of this thread's settings quickly, and one restores them.
+
+    The second restores the settings that an isolation sets, to the values that they have now.
+    """
     if _SWAPS.missing:
-        return object, _restorer_by_managers()  # No two readings are equal.
+        # Each call of `object` gives a new value, so the settings always seem to have changed.
+        return object, _restorer_by_managers()
     states = *context.CARRIED, jax.default_device, _core.axis_env_state, *vars(_meshes).values()
     saved = [(state, state.get_local()) for state in states]
 
@@ -218,7 +228,8 @@ def _restorer_by_managers() -> Callable[[], None]:
     saved = [(state, state.value) for state in (*context.CARRIED, jax.default_device)]
 
     def restore() -> None:
-        # These managers are entered and never left. Those of the isolation undo them all.
+        # These managers are entered and never left. When the isolation leaves its own managers,
+        # that undoes these too.
         for state, value in saved:
             state(value).__enter__()
         _mesh_unset()

@@ -49,7 +49,10 @@ def platform_of_client(client: Any) -> str:
     """The name that lowering has for a client's platform. The client calls every GPU "gpu"."""
     if client.platform != "gpu":
         return client.platform
-    return next((name for name in ("rocm", "oneapi") if name in client.platform_version), "cuda")
+    for name in ("rocm", "oneapi"):
+        if name in client.platform_version:
+            return name
+    return "cuda"
 
 
 def uses_host_memory(ctx: Context) -> bool:
@@ -71,7 +74,9 @@ def can_run(backend: object) -> bool:
 
 def device_count(ctx: Context) -> int:
     axes = ctx.module_context.axis_context
-    return axes.mesh.size if isinstance(axes, mlir.SPMDAxisContext) else axes.num_devices
+    if isinstance(axes, mlir.SPMDAxisContext):
+        return axes.mesh.size
+    return axes.num_devices
 
 
 def manual_axes(ctx: Context) -> dict[str, int]:
@@ -141,7 +146,10 @@ def _with_result_shardings(ctx: Context, outs: Values) -> Values:
 
 def lower_untyped(ctx: Context, fun: Callable[..., Sequence[Any]], args: Values) -> Values:
     """Lower `fun` on the bare arrays that store the operands, and give its results their types."""
-    mesh = contextlib.nullcontext() if manual_axes(ctx) else context.without_mesh()
+    if manual_axes(ctx):
+        mesh = contextlib.nullcontext()
+    else:
+        mesh = context.without_mesh()
     wide = jax.enable_x64.value or any(map(tracing.is_wide, (*ctx.avals_in, *ctx.avals_out)))
     with mesh, tracing.untracked(), jax.disable_jit(False), jax.enable_x64(wide):
         jaxpr = tracing.trace(fun, [tracing.physical(aval) for aval in ctx.avals_in])
@@ -162,13 +170,17 @@ def emit_callback(
     """Call `fun` on the host: from the one device, or from each in a `shard_map` over all axes.
 
     `fun` must return a tuple of NumPy arrays with exactly the shapes and dtypes of the results.
-    A CPU or GPU calls `direct` in its place, which also passes a token through if it is `ordered`.
+    A CPU or GPU calls `direct` in its place. If the call is `ordered`, `direct` must also pass a
+    token through.
     """
     module = ctx.module_context
+    token_in = None
+    if ordered:
+        token_in = ctx.tokens_in.get(effects.ORDERED)
     outs, token, wrapper = mlir.emit_python_callback(
         ctx,
         fun,
-        ctx.tokens_in.get(effects.ORDERED) if ordered else None,
+        token_in,
         list(args),
         list[Any](ctx.avals_in),
         ctx.avals_out,
@@ -184,7 +196,8 @@ def emit_callback(
             _annotations.set_sharding(module, out.owner, pair)
     if wrapper is not None:
         # On CPU and GPU, JAX registers `fun` inside a wrapper that checks its results again and
-        # narrows 64-bit ones by the running thread's setting. That is half of a small crossing.
+        # narrows 64-bit ones by the running thread's setting. The wrapper takes half the time of a
+        # small crossing, so `direct` replaces it.
         module.host_callbacks[module.host_callbacks.index(wrapper)] = direct
     if ordered:
         ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({effects.ORDERED: token})))

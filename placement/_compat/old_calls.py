@@ -64,10 +64,13 @@ def _abstract_eval(*_: object, call_jaxpr: Any, **__: object) -> Any:
 
 def _with_zeros(tangents: Sequence[Any], nonzero: Sequence[bool], jaxpr: Any) -> list[Any]:
     rest = iter(tangents)
-    return [
-        next(rest) if present else ad.Zero(aval.to_tangent_aval())
-        for aval, present in zip(jaxpr.out_avals, nonzero)
-    ]
+    filled = []
+    for aval, is_present in zip(jaxpr.out_avals, nonzero):
+        if is_present:
+            filled.append(next(rest))
+        else:
+            filled.append(ad.Zero(aval.to_tangent_aval()))
+    return filled
 
 
 def _jvp(primitive: Any, primals: Any, tangents: Any, *, call_jaxpr: Any, **params: Any) -> Any:
@@ -148,4 +151,8 @@ def _discharge_refs(
 def _to_lojax(primitive: Any, *args: Any, call_jaxpr: Any, **params: Any) -> list[Any]:
     low = [part for aval, x in zip(call_jaxpr.in_avals, args) for part in aval.lower_val(x)]
     outs = iter(primitive.bind(*low, call_jaxpr=tracing.without_hijax(call_jaxpr), **params))
-    return [aval.raise_val(*(next(outs) for _ in aval.lo_ty())) for aval in call_jaxpr.out_avals]
+    results = []
+    for aval in call_jaxpr.out_avals:
+        parts = [next(outs) for _ in aval.lo_ty()]
+        results.append(aval.raise_val(*parts))
+    return results

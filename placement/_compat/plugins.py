@@ -70,7 +70,7 @@ _registered: set[int] = set()
 
 
 def _loaded_plugins() -> Iterator[tuple[int, str]]:
-    """Of each CUDA plugin that JAX has loaded, the address of its interface and its version."""
+    """The address of the interface, and the version, of each CUDA plugin that JAX has loaded."""
     for name, module in sys.modules.copy().items():
         if name.startswith("jax_plugins.xla_cuda") and name.count(".") == 1:
             with contextlib.suppress(OSError, AttributeError, TypeError):
@@ -78,24 +78,28 @@ def _loaded_plugins() -> Iterator[tuple[int, str]]:
                 interface = ctypes.CDLL(str(path), mode=os.RTLD_NOLOAD).GetPjrtApi
                 interface.restype = c_void_p
                 version = importlib.import_module(f"{name}.version").__version__
-                # A released plugin calls itself a development version of the day.
+                # Even a released plugin has a version that ends in `.dev` and a date.
                 yield interface(), version.partition(".dev")[0]
 
 
 def _ffi_extension(address: int) -> _Ffi | None:
-    """`None` unless the plugin has it, in the very form that this module describes."""
+    """The plugin's FFI extension, or `None` unless it has exactly the layout of `_Ffi`."""
     api = _Api.from_address(address)
-    link = api.extensions if api.size >= ctypes.sizeof(_Api) and api.major == 0 else None
+    if api.size < ctypes.sizeof(_Api) or api.major != 0:
+        return None
+    link = api.extensions
     while link:
         extension = _Extension.from_address(link)
         if extension.type == _FFI_EXTENSION:
-            return _Ffi.from_address(link) if extension.size == ctypes.sizeof(_Ffi) else None
+            if extension.size != ctypes.sizeof(_Ffi):
+                return None
+            return _Ffi.from_address(link)
         link = extension.next
     return None
 
 
 def register_lapack() -> str:
-    """Register the kernels with the CUDA plugin. Returns what kept it from that, or nothing."""
+    """Register the kernels with the CUDA plugin. Returns why that failed, or `""` if it worked."""
     plugins = dict(_loaded_plugins())
     if not plugins:
         return "JAX has not loaded its CUDA plugin"
@@ -105,10 +109,12 @@ def register_lapack() -> str:
         if plugins[address] != jaxlib.version.__version__.partition(".dev")[0]:
             versions = f"{plugins[address]} and jaxlib is {jaxlib.version.__version__}"
             return f"the CUDA plugin may refuse them, since it is of version {versions}"
-        if (ffi := _ffi_extension(address)) is None:
+        ffi = _ffi_extension(address)
+        if ffi is None:
             return "this CUDA plugin has an interface that `placement` does not know"
         for name, capsule, _ in _jaxlib.registrations()["cpu"]:
-            target, handler = name.encode(), _address_in(capsule, _name_of(capsule))
+            target = name.encode()
+            handler = _address_in(capsule, _name_of(capsule))
             arguments = _Handler(_HANDLER_SIZE, target, len(target), handler, b"Host", 4, 0)
             if name.endswith("_ffi") and ffi.register_handler(arguments):
                 return f"the CUDA plugin refused the kernel `{name}`"

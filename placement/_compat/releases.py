@@ -17,7 +17,7 @@ SCALAR = jax.ShapeDtypeStruct((), np.float32)
 # Before 0.11.2, XLA aborts on an effect token inside nested `shard_map`s.
 TOKENS_CAN_NEST = jax.__version_info__ >= (0, 11, 2)
 # The compiler of 0.10.2 gathers a sharded array to constrain its layout.
-# That of 0.11.2 is the first that is known not to.
+# The compiler of 0.11.2 is the first that is known to leave the array sharded.
 LAYOUTS_CAN_BE_SHARDED = jax.__version_info__ >= (0, 11, 2)
 
 
@@ -29,7 +29,7 @@ def closest_version(versions: list[str]) -> str:
 
 
 def equations_of(fun: Callable[[Any], object]) -> list[JaxprEqn]:
-    """What this JAX makes of a function of one scalar, whatever the caller is tracing."""
+    """The equations of a function of one scalar, traced apart from whatever the caller traces."""
     no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
     with jax.core.eval_context(), jax.disable_jit(False), no_mesh:
         return jax.make_jaxpr(fun)(SCALAR).eqns

@@ -18,12 +18,12 @@ T = TypeVar("T", bound=_Combinable)
 
 
 class Search(Generic[T]):
-    """Combines with `|` what each equation is by itself, and remembers the answer for each jaxpr.
+    """Asks a question of each equation, combines the answers with `|`, and caches them by jaxpr.
 
     Args:
         nothing: The answer for a jaxpr without equations.
         own: The answer for one equation, without what is inside it.
-        inside: The jaxprs of an equation that count.
+        inside: The jaxprs of an equation that are searched too.
     """
 
     def __init__(

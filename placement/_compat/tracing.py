@@ -91,7 +91,9 @@ def origin_of_enclosing_jit(arguments: int) -> DebugInfo:
     if frame is None or _NAMES.missing:
         return _SEGMENT
     info = frame.debug_info
-    names = info.arg_names if info.arg_names and len(info.arg_names) == arguments else None
+    names = info.arg_names
+    if not names or len(names) != arguments:
+        names = None
     return info._replace(arg_names=names, result_paths=None)
 
 
@@ -123,8 +125,10 @@ def with_eqns(
     outvars: Sequence[Atom] | None = None,
 ) -> Jaxpr:
     """A jaxpr of the same kind and with the same constants, but other equations."""
-    invars = jaxpr.invars if invars is None else invars
-    outvars = jaxpr.outvars if outvars is None else outvars
+    if invars is None:
+        invars = jaxpr.invars
+    if outvars is None:
+        outvars = jaxpr.outvars
     return build(invars, outvars, eqns, consts=constants(jaxpr), like=jaxpr)
 
 
@@ -144,7 +148,8 @@ def lift_consts(jaxpr: Jaxpr, lift: Callable[[Any], bool]) -> tuple[Jaxpr, list[
     if not lifted:
         return jaxpr, []
     kept = {var: value for var, value in every.items() if var not in lifted}
-    info, invars = jaxpr.debug_info.with_unknown_names(), [*lifted, *jaxpr.invars]
+    info = jaxpr.debug_info.with_unknown_names()
+    invars = [*lifted, *jaxpr.invars]
     inner = OpenJaxpr(
         list(kept), invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, info, jaxpr.is_high
     )
@@ -159,9 +164,10 @@ def without_hijax(jaxpr: Jaxpr) -> Jaxpr:
     """Expand the hijax calls that JAX leaves for a primitive's own lowering rule to expand."""
     if not jaxpr.is_high:
         return jaxpr
-    # It may come from a 64-bit region of a 32-bit program.
-    values = (*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars))
-    with jax.enable_x64(jax.enable_x64.value or any(is_wide(var.aval) for var in values)):
+    # The jaxpr may come from a 64-bit region of a 32-bit program.
+    defined = [var for eqn in jaxpr.eqns for var in eqn.outvars]
+    needs_x64 = jax.enable_x64.value or any(is_wide(var.aval) for var in (*jaxpr.invars, *defined))
+    with jax.enable_x64(needs_x64):
         return _hijax.lower_jaxpr2(jaxpr)
 
 
@@ -177,7 +183,9 @@ def array_type(atom: Atom) -> ShapedArray:
 
 def bare(aval: AbstractValue) -> AbstractValue:
     """`aval` without its mesh, its sharding and its memory space."""
-    return ShapedArray(aval.shape, aval.dtype, aval.weak_type) if is_array(aval) else aval
+    if not is_array(aval):
+        return aval
+    return ShapedArray(aval.shape, aval.dtype, aval.weak_type)
 
 
 def physical(aval: AbstractValue) -> ShapedArray:
@@ -211,7 +219,7 @@ def is_memory_mismatch(error: ValueError) -> bool:
 
 
 def stored(value: Any) -> np.ndarray:
-    """The NumPy form of a concrete value, or of its words, with no operation on its device."""
+    """A concrete value, or the words of a key, in NumPy. No operation runs on its device."""
     if is_key(value):
         with jax.core.eval_context():
             value = jax.random.key_data(value)
@@ -229,7 +237,9 @@ def map_words(fun: Callable[[jax.Array], jax.Array], key: Any) -> jax.Array:
 
 def varying_axes(aval: AbstractValue) -> frozenset[str]:
     """The `shard_map` axes along which a value may differ, when `check_vma` tracks them."""
-    return aval.mat.varying if is_array(aval) else frozenset()
+    if not is_array(aval):
+        return frozenset()
+    return aval.mat.varying
 
 
 def tracking_variation(is_on: bool) -> contextlib.AbstractContextManager[object]:
@@ -251,13 +261,16 @@ def varying_along(aval: ShapedArray, axes: frozenset[str]) -> ShapedArray:
 def inputs_of_result(jaxpr: Jaxpr, result: int) -> list[int]:
     """The inputs on which one result depends."""
     wanted = [i == result for i in range(len(jaxpr.outvars))]
-    used = pe.dce_jaxpr(opened(jaxpr), wanted)[1][-len(jaxpr.invars) :]
+    _, used = pe.dce_jaxpr(opened(jaxpr), wanted)
+    used = used[-len(jaxpr.invars) :]
     return [i for i, is_used in enumerate(used) if is_used]
 
 
 def manual_axes_if_tracked() -> frozenset[str]:
     axes = jax.sharding.get_abstract_mesh().manual_axes
-    return frozenset(axes if axes and _config._check_vma.value else ())
+    if axes and _config._check_vma.value:
+        return frozenset(axes)
+    return frozenset()
 
 
 def vary_alike(values: Sequence[Any]) -> Sequence[Any]:
@@ -293,11 +306,12 @@ class AsLowered:
     Attributes:
         jaxpr: As lowering rules will see it, without hijax, refs or dead code.
         shardings: For each argument, its sharding, or `None` if it has none.
-        donated: For each argument, whether it is.
+        donated: For each argument, whether it is donated.
     """
 
     def __init__(self, traced: jax.stages.Traced, has_state: Callable[[Jaxpr], bool]) -> None:
-        self._params, jaxpr = traced._params, traced.lojax.jaxpr
+        self._params = traced._params
+        jaxpr = traced.lojax.jaxpr
         if not self._params["keep_unused"]:
             live, _ = pe.dce_jaxpr(opened(jaxpr), [True] * len(jaxpr.outvars), instantiate=True)
             jaxpr = ClosedJaxpr(live, jaxpr.consts)
@@ -306,10 +320,12 @@ class AsLowered:
             jaxpr = _state.discharge_state(jaxpr)
         self.jaxpr: Jaxpr = jaxpr
         self.donated: Sequence[bool] = self._params["donated_invars"]
-        self.shardings: list[jax.sharding.Sharding | None] = [
-            given if isinstance(given, jax.sharding.Sharding) else argument.sharding
-            for given, argument in zip(self._params["in_shardings"], traced._meta_tys_flat)
-        ]
+        self.shardings: list[jax.sharding.Sharding | None] = []
+        for given, argument in zip(self._params["in_shardings"], traced._meta_tys_flat):
+            if isinstance(given, jax.sharding.Sharding):
+                self.shardings.append(given)
+            else:
+                self.shardings.append(argument.sharding)
 
     def device_count(self) -> int:
         meshes = [self._params["ctx_mesh"], jax.sharding.get_abstract_mesh()]

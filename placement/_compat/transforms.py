@@ -27,7 +27,9 @@ _REVERSE = hooks.Group(
     otherwise="A backward pass runs each `vjp` again, and `on_device` keeps what it has fetched."
 )
 _ad = _REVERSE.names("interpreters.ad", "primitive_linearizations fallback_linearize_rule")
-_linearizations: dict[Primitive, Any] = {} if _REVERSE.missing else _ad.primitive_linearizations
+_linearizations: dict[Primitive, Any] = {}
+if not _REVERSE.missing:
+    _linearizations = _ad.primitive_linearizations
 
 HIDDEN_EFFECTS = hooks.Group(otherwise="Each call of a program with effects is slower.")
 _core = HIDDEN_EFFECTS.names("core", "custom_typechecks")
@@ -89,7 +91,7 @@ def _extend_transpose(
 def hide_effects(primitive: Primitive, hidden: frozenset[Any]) -> None:
     """Keep the equations of a call primitive from showing these effects of their jaxpr.
 
-    Bind it only if this JAX has the hooks `HIDDEN_EFFECTS`.
+    Bind the primitive only if this JAX has the hooks `HIDDEN_EFFECTS`.
     """
 
     def abstract_eval(rule: Callable[..., Any], *avals: Any, **params: Any) -> Any:
@@ -98,7 +100,9 @@ def hide_effects(primitive: Primitive, hidden: frozenset[Any]) -> None:
 
     def without_dead_code(rule: Callable[..., Any], *args: Any) -> Any:
         used, eqn = rule(*args)
-        return used, eqn and eqn.replace(effects=frozenset(eqn.effects) - hidden)
+        if eqn is None:
+            return used, None
+        return used, eqn.replace(effects=frozenset(eqn.effects) - hidden)
 
     primitive.def_effectful_abstract_eval(functools.partial(abstract_eval, primitive.abstract_eval))
     pe.dce_rules[primitive] = functools.partial(without_dead_code, pe.dce_rules[primitive])
@@ -126,9 +130,10 @@ def tell_jvp_of_reverse_mode(primitive: Primitive) -> None:
 
 def _checkify_rule(primitive: Primitive, *args: Any, call_jaxpr: Any, **params: Any) -> Any:
     # From 0.11 on, a rule gets a context before the error and the enabled checks.
-    *context, error, enabled = args[: len(args) - len(call_jaxpr.invars)]
+    first_operand = len(args) - len(call_jaxpr.invars)
+    *context, error, enabled = args[:first_operand]
     errors, error_tree = jax.tree.flatten(error)
-    operands = [*errors, *args[len(context) + 2 :]]
+    operands = [*errors, *args[first_operand:]]
     checked, out_tree, _ = _checkify.jaxpr_to_checkify_jaxpr(
         *context, call_jaxpr, enabled, error_tree, *map(jax.typeof, operands)
     )

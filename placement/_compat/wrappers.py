@@ -89,9 +89,9 @@ class Module:
     """The module that this thread is lowering.
 
     Attributes:
-        jaxpr: All of it.
-        shardings: Those of its arguments.
-        examined: Whether one of our rules has looked at all of it.
+        jaxpr: The jaxpr of the whole module.
+        shardings: The shardings of its arguments.
+        examined: Whether one of our rules has looked at the whole jaxpr.
         finishers: Functions that each edit the finished MLIR module once.
     """
 
@@ -157,10 +157,12 @@ def _with_keys_on_devices(jaxpr: Jaxpr, options: dict[str, Any]) -> tuple[Jaxpr,
     kinds: list[str | None] = list(options.get("propagated_out_mem_kinds") or ())
     if "pinned_host" not in kinds or getattr(options["axis_context"], "num_devices", 1) == 1:
         return jaxpr, options
-    outvars, fetches = list(jaxpr.outvars), []
+    outvars = list(jaxpr.outvars)
+    fetches = []
     for i, (key, sharding) in enumerate(zip(jaxpr.outvars, options["result_shardings"])):
         if kinds[i] == "pinned_host" and is_key(key.aval) and sharding is None and _is_ours(jaxpr):
-            outvars[i] = fetched = Var(key.aval.update(memory_space=jax.memory.Space.Device))
+            fetched = Var(key.aval.update(memory_space=jax.memory.Space.Device))
+            outvars[i] = fetched
             kinds[i] = "device"
             fetches.append(equations.transfer(key, fetched, jaxpr.eqns[-1]))
     if fetches:
@@ -171,25 +173,27 @@ def _with_keys_on_devices(jaxpr: Jaxpr, options: dict[str, Any]) -> tuple[Jaxpr,
 def _with_memory_kinds_for_tokens(
     original: Function, name: str, jaxpr: Jaxpr, options: dict[str, Any]
 ) -> Any:
-    """With host memory in a program, JAX counts tokens in one list of results and not in another.
+    """Lower a module, and work around a fault of JAX's in programs with tokens and host memory.
 
-    That fails before any equation is lowered. The list is padded only then, so that a JAX without
-    the fault works too.
+    JAX counts the tokens among the results, but not in its list of their memory kinds, and so fails
+    before any equation is lowered. The list is padded only after that failure, so that a JAX
+    without the fault works too.
     """
     try:
         return original(name, jaxpr, **options)
     except ValueError as error:
-        if "safe_zip" not in str(error) or not (
-            _is_ours(jaxpr) or effects.ORDERED in jaxpr.effects
-        ):
+        if "safe_zip" not in str(error):
             raise
-    kinds = (*[None] * len(options["ordered_effects"]), *options["propagated_out_mem_kinds"])
+        if not _is_ours(jaxpr) and effects.ORDERED not in jaxpr.effects:
+            raise
+    token_kinds = [None] * len(options["ordered_effects"])
+    kinds = (*token_kinds, *options["propagated_out_mem_kinds"])
     return original(name, jaxpr, **{**options, "propagated_out_mem_kinds": kinds})
 
 
 @once
 def prepare_for_marks() -> None:
-    """Call it before one of our primitives gets into a jaxpr."""
+    """Wrap JAX's lowering of modules. Call this before one of our primitives gets into a jaxpr."""
     _MODULES.require()
     _wrap("interpreters.mlir.lower_jaxpr_to_module", _lower_module)
 
@@ -213,7 +217,8 @@ def before_dropping(check: Callable[[JaxprEqn], None]) -> None:
     """Call `check` on each equation that JAX takes for dead code."""
 
     def has_effects(original: Function, eqn: JaxprEqn, *rest: Any) -> bool:
-        if not (found := original(eqn, *rest)):
+        found = original(eqn, *rest)
+        if not found:
             check(eqn)
         return found
 
@@ -233,8 +238,9 @@ def before_unrolling(check: Callable[[str, Jaxpr], None]) -> None:
 def before_splitting(refuse: Callable[[Sequence[Jaxpr]], NoReturn]) -> None:
     """Call `refuse` on the jaxprs of a `while` with an exact effect, if JAX would run it twice.
 
-    JAX runs the known part of a loop at once, and all of it again for the unknown results. A rule
-    of ours sees just what it sees of a `cond` or a `custom_jvp` under `grad`, where all is well.
+    JAX runs the known part of a loop at once, and the whole loop again for the unknown results.
+    The rules of our own primitives cannot detect that. They see the same as in a `cond` or a
+    `custom_jvp` under `grad`, where the effect runs once.
     """
 
     def split(rule: Function, trace: Any, *tracers: Any, **params: Any) -> Any:
@@ -304,16 +310,22 @@ def keep_in_scans(
     _wrap_rule(pe.custom_partial_eval_rules, pin_p, holding_back)
 
 
-# While this thread traces in 64 bits: by its `id`, each NumPy array so far and our view of it.
+# While this thread traces in 64 bits, this maps the `id` of each NumPy array that JAX has converted
+# to that array and our view of it.
 _views: contextvars.ContextVar[dict[int, tuple[np.ndarray, np.ndarray]] | None] = (
     contextvars.ContextVar("placement views", default=None)
 )
 
 
 def _canonical(original: Function, value: Any) -> Any:
-    """JAX remembers the conversion of an array by its identity, whatever the setting was."""
-    if type(value) is np.ndarray and (views := _views.get()) is not None:
-        value = views.setdefault(id(value), (value, value.view()))[1]
+    """Give JAX a view in place of each NumPy array, while this thread traces in 64 bits.
+
+    JAX remembers the conversion of an array by its identity, whatever `enable_x64` was at the time.
+    """
+    if type(value) is np.ndarray:
+        views = _views.get()
+        if views is not None:
+            _, value = views.setdefault(id(value), (value, value.view()))
     return original(value)
 
 
@@ -336,21 +348,24 @@ def in_64_bits() -> Iterator[None]:
 
 
 # Attributes of a module, which name an option of the compiler to turn on and a pass to skip.
-_OPTION, _PASS = "placement.option", "placement.skipped_pass"
+_OPTION = "placement.option"
+_PASS = "placement.skipped_pass"
 _DISABLED = "xla_disable_hlo_passes"
 
 
 def _compile_options(original: Function, module: ir.Module, *args: Any, **kwargs: Any) -> Any:
     options = original(module, *args, **kwargs)
-    if _OPTION in (attributes := module.operation.attributes):
+    attributes = module.operation.attributes
+    if _OPTION in attributes:
         name = ir.StringAttr(attributes[_OPTION]).value
         overrides = {name: True, **dict(options.env_option_overrides)}
         options.env_option_overrides = list(overrides.items())
     if _PASS in attributes:
         overrides = dict(options.env_option_overrides)
         from_flags = options.executable_build_options.debug_options.xla_disable_hlo_passes
-        names = overrides.get(_DISABLED, from_flags), ir.StringAttr(attributes[_PASS]).value
-        overrides[_DISABLED] = ",".join(filter(None, names))
+        users_passes = overrides.get(_DISABLED, from_flags)
+        our_pass = ir.StringAttr(attributes[_PASS]).value
+        overrides[_DISABLED] = ",".join(filter(None, (users_passes, our_pass)))
         options.env_option_overrides = list(overrides.items())
     return options
 
