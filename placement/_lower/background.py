@@ -7,7 +7,7 @@ work, and one element of each of its results goes into the wait.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -44,9 +44,11 @@ def lowerable(
 
 
 def _whole(eqn: JaxprEqn, is_awaited_later: bool = False) -> JaxprEqn:
+    """A segment as one equation on its route. Any other equation stays as it is."""
     if eqn.primitive is not segment_p:
         return eqn
-    if (segment := eqn.params["segment"]).route == "callback":
+    segment = eqn.params["segment"]
+    if segment.route == "callback":
         params = {"segment": segment, "shards": None, "half": None}
         return eqn.replace(primitive=callback_p, params=params)
     params = {"segment": segment, "body": segment.body, "background": is_awaited_later}
@@ -54,9 +56,20 @@ def _whole(eqn: JaxprEqn, is_awaited_later: bool = False) -> JaxprEqn:
 
 
 def _can_tie(atom: Atom) -> TypeGuard[Var]:
-    """A barrier on a value in host memory could make the compiler hold it on the device."""
+    """Whether `atom` may go through a barrier.
+
+    A value in host memory may not, since the compiler could then hold it on the device.
+    """
     is_plain = type(atom) is Var and not _jaxprs.in_host_memory(atom.aval)
     return is_plain and bool(_jaxprs.nbytes(atom.aval))
+
+
+class _Started(NamedTuple):
+    """A background segment that has not been awaited yet. `place` is that of its start."""
+
+    place: int
+    ticket: Var
+    pair: CallbackPair
 
 
 class _Rewriter:
@@ -69,13 +82,14 @@ class _Rewriter:
     def __init__(self, eqns: Sequence[JaxprEqn], outvars: Sequence[Atom]) -> None:
         self.ends = {e.params["segment"]: i for i, e in enumerate(eqns) if e.primitive is await_p}
         self.out: list[JaxprEqn] = []
-        self._eqns, self._names = eqns, _jaxprs.Names()
-        self._in_flight: dict[HostSegment, tuple[int, Var, CallbackPair]] = {}
+        self._eqns = eqns
+        self._names = _jaxprs.Names()
+        self._in_flight: dict[HostSegment, _Started] = {}
         self._last_read: dict[Var, int] = {}
-        for place, atoms in enumerate(
-            [*(eqn.invars for eqn in eqns), outvars] if self.ends else ()
-        ):
-            self._last_read.update(dict.fromkeys(_jaxprs.variables(atoms), place))
+        if self.ends:
+            operands = [eqn.invars for eqn in eqns]
+            for place, atoms in enumerate([*operands, outvars]):
+                self._last_read.update(dict.fromkeys(_jaxprs.variables(atoms), place))
 
     def read(self, atom: Atom) -> Atom:
         return _jaxprs.read(atom, self._names)
@@ -85,17 +99,20 @@ class _Rewriter:
 
     def _through(self, values: Iterable[Var], beside: JaxprEqn) -> None:
         """Pass `values` through one barrier."""
-        if values := list(dict.fromkeys(values)):
+        values = list(dict.fromkeys(values))
+        if values:
             tied = _jaxprs.fresh(values)
             self.add(equations.make(barrier_p, values, tied, beside))
             self._names.update(zip(values, tied))
 
     def start(self, place: int, eqn: JaxprEqn) -> None:
+        """Add the start of a segment, and tie the inputs of the work beside it to that start."""
         segment: HostSegment = eqn.params["segment"]
         work = self._eqns[place + 1 : self.ends[segment]]
         early = {var for other in work if other.primitive is await_p for var in other.invars}
         inputs = [var for var in _jaxprs.free_variables(work) if _can_tie(var) and var not in early]
-        ticket, pair = Var(TICKET), CallbackPair()
+        ticket = Var(TICKET)
+        pair = CallbackPair()
         if segment.route == "compute_on":
             self._through([*filter(_can_tie, eqn.invars), *inputs], eqn)
             self.add(_whole(eqn, is_awaited_later=True))
@@ -110,14 +127,15 @@ class _Rewriter:
                     tied = Var(var.aval)
                     self.add(equations.make(_after_p, [ticket, var], [tied], eqn))
                     self._names[var] = tied
-        self._in_flight[segment] = place, ticket, pair
+        self._in_flight[segment] = _Started(place, ticket, pair)
 
     def _rivals(self, segment: HostSegment) -> list[Var]:
         """The tickets of the runs in flight with which `segment` shares the workers of a body."""
-        pairs = self._in_flight.items()
-        return [ticket for other, (_, ticket, _) in pairs if other.bodies & segment.bodies]
+        in_flight = self._in_flight.items()
+        return [started.ticket for other, started in in_flight if other.bodies & segment.bodies]
 
     def wait(self, place: int, eqn: JaxprEqn) -> None:
+        """Add the wait for a segment, and tie the outputs of the work beside it to that wait."""
         segment: HostSegment = eqn.params["segment"]
         first, ticket, pair = self._in_flight.pop(segment)
         work = self._eqns[first + 1 : place]
@@ -132,7 +150,8 @@ class _Rewriter:
         if segment.target.real.is_accelerator:
             self._through([ticket, *outputs], eqn)
         elif outputs:
-            operands.append(sample := Var(ShapedArray((), np.bool_)))
+            sample = Var(ShapedArray((), np.bool_))
+            operands.append(sample)
             self.add(equations.make(_sample_p, outputs, [sample], eqn))
         params = {"segment": segment, "shards": None, "half": pair.wait}
         self.add(eqn.replace(list(operands), primitive=callback_p, params=params))
@@ -140,7 +159,8 @@ class _Rewriter:
 
 def _roots(work: Sequence[JaxprEqn], inputs: set[Var]) -> list[Var]:
     """Small inputs, such that all the costly equations of `work` depend on one of them."""
-    roots, reached = [], set[Var]()
+    roots: list[Var] = []
+    reached: set[Var] = set()
     source = {var: var for var in inputs}
     for eqn in work:
         reads = _jaxprs.variables(eqn.invars)
@@ -176,5 +196,6 @@ barrier_p = _jaxprs.primitive(
 )
 _after_p = _jaxprs.primitive("after", _lower_after, lambda _, aval: [aval])
 _sample_p = _jaxprs.primitive("sample", _lower_sample, lambda *_: [ShapedArray((), np.bool_)])
-# The results of a background host region, where the program first needs them.
+# It passes on the results of a background host region, at the place where the program first needs
+# them.
 arrived_p = _jaxprs.primitive("arrived", lambda _, *args: args, lambda *avals: avals)

@@ -1,6 +1,8 @@
-"""Lowering one segment to a callback, or a background one to two."""
+"""Lowering a segment to one callback, or a background segment to a pair of callbacks."""
 
+import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -26,36 +28,46 @@ from placement._passes.packing import Packing
 from placement._targets import platforms
 from placement._targets.target import Target
 
+Results = Sequence[ShapedArray]
+
 
 class CallbackPair:
     """What the two callbacks of a background segment share.
 
     Attributes:
-        start: The parameter `half` of the first. Its operands are the segment's and the tickets of
-            the runs that share its workers, and its result is a ticket.
-        wait: That of the second. It takes the ticket, and may take a value that only orders it.
-        crossing: Made when the first is lowered.
+        start: Marks the callback that starts the work. Its operands are those of the segment, and
+            then the tickets of the runs that share its workers. Its result is a ticket.
+        wait: Marks the callback that waits for the work. It takes the ticket, and may take one more
+            value, whose only purpose is to order it after other work.
+        crossing: Made when the start is lowered, and used again by the wait.
     """
 
     crossing: Crossing
 
     def __init__(self) -> None:
-        self.start, self.wait = (self, "start"), (self, "wait")
+        self.start = Half(self, is_start=True)
+        self.wait = Half(self, is_start=False)
 
 
-Half = tuple[CallbackPair, str] | None
-Results = Sequence[ShapedArray]
+@dataclass(frozen=True)
+class Half:
+    """Says which of the two callbacks of a background segment an equation is."""
 
-# Parameters `segment`, `half` and `shards`. Unless `shards` is `None`, the first operand and
-# the first result are the failure flag.
+    pair: CallbackPair
+    is_start: bool
+
+
+# Its parameters are `segment`, `half` and `shards`. `half` is `None` if one callback runs the whole
+# segment. Unless `shards` is `None`, the first operand and the first result are the failure flag.
 callback_p = _jaxprs.primitive("callback")
 
 
-# JAX traces the equations of a `while` again if its predicate has an effect.
+# This rule is needed because JAX traces a `while` again if its predicate has an effect.
 @callback_p.def_effectful_abstract_eval
-def _abstract_eval(*_: object, segment: HostSegment, half: Half, shards: None) -> Any:
-    starts = half is not None and half[1] == "start"
-    return [TICKET] if starts else [var.aval for var in segment.outvars], segment.body.effects
+def _abstract_eval(*_: object, segment: HostSegment, half: Half | None, shards: None) -> Any:
+    if half is not None and half.is_start:
+        return [TICKET], segment.body.effects
+    return [var.aval for var in segment.outvars], segment.body.effects
 
 
 def _unconvertible(segment: HostSegment, tile: int) -> ShapedArray | None:
@@ -71,7 +83,8 @@ def _unconvertible(segment: HostSegment, tile: int) -> ShapedArray | None:
 
 
 def _refuse_if_impossible(ctx: lowering.Context, segment: HostSegment) -> None:
-    here, ordered = Devices.of(ctx), effects.ORDERED in segment.body.effects
+    here = Devices.of(ctx)
+    ordered = effects.ORDERED in segment.body.effects
     tile = platforms.named(lowering.platform_of(ctx)).two_bit_tile
     stuck = _unconvertible(segment, tile)
     if lowering.is_export(ctx):
@@ -110,20 +123,23 @@ def _decoding(step: Step, operands: Sequence[ShapedArray], sent: Sequence[Shaped
 
 
 def _crossing(ctx: lowering.Context, segment: HostSegment, limit: str, is_split: bool) -> Crossing:
+    if is_split:
+        thread = "caller"
+    elif segment.target.either.bars_callback_threads:
+        thread = "other"
+    else:
+        thread = "any"
     crossing = Crossing(
         segment.name,
         segment.line,
         (_jaxprs.total_bytes(segment.invars), _jaxprs.total_bytes(segment.outvars)),
         segment.units[0].scope.runtime,
-        thread="caller"
-        if is_split
-        else "other"
-        if segment.target.either.bars_callback_threads
-        else "any",
+        thread=thread,
         collective_limit=limit,
         is_split=is_split,
     )
-    if lowering.can_run(backend := lowering.backend_of(ctx)):
+    backend = lowering.backend_of(ctx)
+    if lowering.can_run(backend):
         pending.watch(backend)
     return crossing
 
@@ -137,83 +153,135 @@ class _Side:
         self.encoded = [packing.encoded(aval, target) for aval in self.avals]
 
     def send(self, values: Sequence[jax.Array]) -> list[jax.Array]:
-        return [
-            packing.encode(jnp, x, a) for x, a in zip(self.packing.pack(jnp, values), self.encoded)
-        ]
+        packed = self.packing.pack(jnp, values)
+        return [packing.encode(jnp, x, aval) for x, aval in zip(packed, self.encoded)]
 
     def receive(self, buffers: Sequence[jax.Array]) -> list[jax.Array]:
-        return self.packing.unpack(
-            jnp, [packing.decode(jnp, x, a) for x, a in zip(buffers, self.avals)]
-        )
+        decoded = [packing.decode(jnp, x, aval) for x, aval in zip(buffers, self.avals)]
+        return self.packing.unpack(jnp, decoded)
 
 
 def _work(segment: HostSegment, inward: _Side, outward: _Side, crossing: Crossing) -> Step:
     """The segment's work, from the buffers that arrive to those that leave."""
-    body, on_cpu = segment.body, not segment.target.either.is_accelerator
-    step = executable.step_for(body, inward.packing, outward.packing, crossing, on_cpu)
+    on_cpu = not segment.target.either.is_accelerator
+    step = executable.step_for(segment.body, inward.packing, outward.packing, crossing, on_cpu)
     if (inward.encoded, outward.encoded) != (inward.avals, outward.avals):
         step = _decoding(step, inward.avals, outward.encoded)
     if not crossing.is_split:
         return step
-    # A body may reuse the buffers that it returns, in a call that comes before the wait.
+    # The results of a Python body are copied. Another call of the body may come before the wait,
+    # and reuse the buffers that this call returned.
     keep = np.array if segment.bodies else np.asarray
     return lambda *buffers: tuple(map(keep, crossing.observed(step, buffers)))
 
 
+def _served(
+    crossing: Crossing, step: Step, results: Results, shards: Shards | None, polled: bool
+) -> Step:
+    """`step` as a callback, which raises its failure or reports it in the flag."""
+    if shards is None:
+        return crossing.raising(step)
+    if shards.may_raise:
+        return crossing.raising(lambda flag, *buffers: (flag, *step(*buffers)))
+    return crossing.reporting(step, results, polled)
+
+
+class _Callback:
+    """The JAX code of one callback equation, in its three forms: `whole`, `start` and `wait`.
+
+    Each form takes `flags`, which holds the failure flag if the equation carries it and is empty
+    otherwise, and the other operands. It returns the results of the equation.
+
+    The functions that run on the host must not refer to this object. It holds the segment, whose
+    jaxpr would then live as long as the compiled program.
+
+    Attributes:
+        unpolled_limit: The XLA flag to name in a warning if the other devices wait too long for
+            this call. It is empty if they cannot time out.
+    """
+
+    def __init__(self, ctx: lowering.Context, segment: HostSegment, shards: Shards | None) -> None:
+        self._segment = segment
+        self._shards = shards
+        self._devices = Devices.of(ctx)
+        self._ordered = effects.ORDERED in segment.body.effects
+        self.inward = _Side(segment.invars, segment.target)
+        self.outward = _Side(segment.outvars, segment.target)
+
+        # The other devices wait for this call in a collective. If they all get here together, the
+        # call returns to them every few seconds. Otherwise all that can be done is to warn.
+        limit = ""
+        if lowering.device_count(ctx) > 1:
+            limit = platforms.named(lowering.platform_of(ctx)).collective_timeout_flag
+        self._polled = bool(limit) and shards is not None and shards.together == shards.manual
+        self.unpolled_limit = "" if self._polled else limit
+
+    def whole(self, crossing: Crossing, work: Step, flags: Arrays, values: Arrays) -> Arrays:
+        """Run `work`, and return its results."""
+        results = self.outward.encoded
+        fun = _served(crossing, work, results, self._shards, self._polled)
+        flags, outs = self._call(fun, flags, self.inward.send(values), results, self._polled)
+        return [*flags, *self.outward.receive(outs)]
+
+    def start(self, crossing: Crossing, work: Step, flags: Arrays, values: Arrays) -> Arrays:
+        """Start `work` on a thread, and return its ticket."""
+        step = tickets.starting(crossing, work, len(self.inward.avals))
+        count = len(self._segment.invars)
+        operands, rival_tickets = values[:count], values[count:]
+        buffers = [*self.inward.send(operands), *rival_tickets]
+        fun = _served(crossing, step, [TICKET], self._shards, polled=False)
+        flags, outs = self._call(fun, flags, buffers, [TICKET], polled=False)
+        return [*flags, *outs]
+
+    def wait(self, crossing: Crossing, flags: Arrays, values: Arrays) -> Arrays:
+        """Wait for the work that has the given ticket, and return its results."""
+        # A callback is skipped once the flag is set, but the wait must run even then, to end the
+        # work. So it gets a clear flag, and the real one as a plain operand.
+        clear = jnp.zeros((), jnp.int32)
+        earlier = flags[0] if flags else clear
+        results = self.outward.encoded
+        fun = _served(crossing, tickets.awaiting(results), results, self._shards, self._polled)
+        flags, outs = self._call(fun, [clear], [earlier, *values], results, self._polled)
+        flags = [jnp.where(earlier, earlier, flag) for flag in flags]
+        return [*flags, *self.outward.receive(outs)]
+
+    def _call(
+        self, fun: Step, flags: Arrays, buffers: Arrays, results: Results, polled: bool
+    ) -> tuple[Arrays, Arrays]:
+        """Call `fun` on the host. Returns the new `flags`, and the buffers of the results."""
+        if self._shards is None:
+            return (), self._devices.call_once(fun, buffers, results, self._ordered)
+        flag, outs = self._devices.report_once(
+            fun, flags[0], buffers, results, self._ordered, self._shards, polled
+        )
+        return (flag,), outs
+
+
 def _lower(
-    ctx: lowering.Context, *args: ir.Value, segment: HostSegment, half: Half, shards: Shards | None
+    ctx: lowering.Context,
+    *args: ir.Value,
+    segment: HostSegment,
+    half: Half | None,
+    shards: Shards | None,
 ) -> lowering.Values:
     clients.require_hooks()
     _refuse_if_impossible(ctx, segment)
-    here, ordered = Devices.of(ctx), effects.ORDERED in segment.body.effects
-    inward, outward = _Side(segment.invars, segment.target), _Side(segment.outvars, segment.target)
+    callback = _Callback(ctx, segment, shards)
 
-    # The other devices wait for this call in a collective. If they all get here together, the call
-    # returns to them every few seconds. Otherwise all that can be done is to warn.
-    several = lowering.device_count(ctx) > 1
-    limit = platforms.named(lowering.platform_of(ctx)).collective_timeout_flag if several else ""
-    polled = bool(limit) and shards is not None and shards.together == shards.manual
-
-    def call(fun: Step, flags: Arrays, buffers: Arrays, results: Results, polled: bool) -> Any:
-        if shards is None:
-            return (), here.call_once(fun, buffers, results, ordered)
-        flag, outs = here.report_once(fun, flags[0], buffers, results, ordered, shards, polled)
-        return (flag,), outs
-
-    def served(crossing: Crossing, step: Step, results: Results, polled: bool) -> Step:
-        if shards and shards.may_raise:
-            return crossing.raising(lambda flag, *buffers: (flag, *step(*buffers)))
-        return crossing.reporting(step, results, polled) if shards else crossing.raising(step)
-
-    def whole(flags: Arrays, values: Arrays) -> Arrays:
-        fun = served(crossing, work, outward.encoded, polled)
-        flags, outs = call(fun, flags, inward.send(values), outward.encoded, polled)
-        return [*flags, *outward.receive(outs)]
-
-    def start(flags: Arrays, values: Arrays) -> Arrays:
-        step = tickets.starting(crossing, work, len(inward.avals))
-        count = len(segment.invars)
-        buffers = [*inward.send(values[:count]), *values[count:]]
-        flags, outs = call(served(crossing, step, [TICKET], False), flags, buffers, [TICKET], False)
-        return [*flags, *outs]
-
-    def wait(flags: Arrays, values: Arrays) -> Arrays:
-        # It runs even after a failure, to end the run. So it gets that flag as a plain operand.
-        clear = jnp.zeros((), jnp.int32)
-        earlier, results = flags[0] if flags else clear, outward.encoded
-        fun = served(crossing, tickets.awaiting(results), results, polled)
-        flags, outs = call(fun, [clear], [earlier, *values], results, polled)
-        return [*(jnp.where(earlier, earlier, flag) for flag in flags), *outward.receive(outs)]
-
-    if half and half[1] == "wait":
-        crossing, cross = half[0].crossing, wait
+    if half is not None and not half.is_start:
+        cross = functools.partial(callback.wait, half.pair.crossing)
     else:
-        crossing = _crossing(ctx, segment, "" if polled else limit, is_split=bool(half))
-        work, cross = _work(segment, inward, outward, crossing), whole
-        if half:
-            half[0].crossing, cross = crossing, start
-    flags = int(shards is not None)
-    return lowering.lower_untyped(ctx, lambda *xs: cross(xs[:flags], xs[flags:]), args)
+        crossing = _crossing(ctx, segment, callback.unpolled_limit, is_split=half is not None)
+        work = _work(segment, callback.inward, callback.outward, crossing)
+        if half is None:
+            cross = functools.partial(callback.whole, crossing, work)
+        else:
+            half.pair.crossing = crossing
+            cross = functools.partial(callback.start, crossing, work)
+
+    if shards is None:
+        return lowering.lower_untyped(ctx, lambda *values: cross((), values), args)
+    return lowering.lower_untyped(ctx, lambda flag, *values: cross((flag,), values), args)
 
 
 mlir.register_lowering(callback_p, _lower, cacheable=False)

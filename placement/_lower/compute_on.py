@@ -21,22 +21,29 @@ from placement._targets.precision import default_precision_on_host
 
 
 def _row_major(ctx: Context, value: ir.Value, aval: AbstractValue) -> ir.Value:
-    is_sharded, is_export = lowering.automatic_devices(ctx) > 1, lowering.is_export(ctx)
-    constrain = _through_a_vector if is_export else lowering.row_major
+    is_sharded = lowering.automatic_devices(ctx) > 1
+    is_export = lowering.is_export(ctx)
+    if is_export:
+        constrain = _through_a_vector
+    else:
+        constrain = lowering.row_major
     would_gather = is_sharded and not releases.LAYOUTS_CAN_BE_SHARDED
     if not _jaxprs.in_host_memory(aval) or not (is_export or would_gather):
         return constrain(ctx, value, aval)
-    # The compiler cannot do that work in host memory, so constrain the value before it is stored.
-    if (store := repairs.move_that_made(value)) is not None:
+    # The compiler cannot flatten or gather a value in host memory, so the constraint goes on the
+    # value before it is stored there.
+    store = repairs.move_that_made(value)
+    if store is not None:
         with ir.InsertionPoint(store):
             store.operands[0] = constrain(ctx, store.operands[0], aval)
     return value
 
 
 def _through_a_vector(ctx: Context, value: ir.Value, aval: AbstractValue) -> ir.Value:
-    """JAX exports no constraint on a layout, but a vector has only the one.
+    """Make `value` row-major in an export, by flattening it and shaping it again.
 
-    An array that may be sharded stays as it is, since flattening it could gather it.
+    JAX cannot export a constraint on a layout, but a vector has only one possible layout. An array
+    that may be sharded stays as it is, since flattening it could gather it.
     """
     if stored_type(aval).ndim < 2 or lowering.automatic_devices(ctx) > 1:
         return value
@@ -73,7 +80,7 @@ def _plain_operands(ctx: Context, body: Jaxpr, args: Values) -> Values:
 
 @functools.cache
 def _compiling_with(option: str) -> Callable[[ir.Module], None]:
-    """One edit for each option, so that a module gets it once."""
+    """The edit that sets `option`. It is cached, so that a module gets each such edit only once."""
     return functools.partial(wrappers.compile_with, option)
 
 
@@ -91,7 +98,10 @@ def _lower(
     repairs.ask_for_host_code(platform)
     # Some lowering rules trace matrix products of their own.
     setting = default_precision_on_host(jax.config.jax_default_matmul_precision)
-    width = lowering.in_64_bits(ctx) if _jaxprs.needs_x64(body.eqns) else contextlib.nullcontext()
+    if _jaxprs.needs_x64(body.eqns):
+        width = lowering.in_64_bits(ctx)
+    else:
+        width = contextlib.nullcontext()
     with jax.default_matmul_precision(setting), width:
         outs = lowering.call_on_host(ctx, body, operands)
     return _in_their_memories(outs, segment, platform)
@@ -103,7 +113,8 @@ def _in_their_memories(outs: Values, segment: HostSegment, platform: Platform) -
         # A result in host memory would get a layout that `device_put` refuses.
         return outs
     results = list(map(array_type, segment.outvars))
-    is_symbolic = not all(isinstance(size, int) for aval in results for size in aval.shape)
+    sizes = [size for aval in results for size in aval.shape]
+    is_symbolic = not all(isinstance(size, int) for size in sizes)
     if is_symbolic and not any(map(_jaxprs.in_host_memory, results)):
         # When the export is called, a shape cannot be refined through the annotation.
         return outs

@@ -41,15 +41,20 @@ def _lower_call(ctx: lowering.Context, *args: ir.Value, host: _HostCall) -> lowe
     if not platforms.named(lowering.platform_of(ctx)).fuses_callbacks:
         return lowering.emit_callback(ctx, host.fun, direct, args, host.ordered)
     # A GPU's compiler fuses a custom call with a slice that it reads, or an update that it writes,
-    # and then aborts on the call's token. It warns of one barrier over all the results.
+    # and then aborts on the call's token. Barriers prevent that. Each result gets its own, because
+    # the compiler warns about one barrier over all the results.
     outs = lowering.emit_callback(ctx, host.fun, direct, repairs.behind_barrier(args), host.ordered)
     return [repairs.behind_barrier([out])[0] for out in outs]
 
 
 _call_p = _jaxprs.primitive("call", _lower_call)
-_call_p.def_effectful_abstract_eval(
-    lambda *_, host: (host.results, {effects.ORDERED} if host.ordered else effects.INEXACT)
-)
+
+
+@_call_p.def_effectful_abstract_eval
+def _abstract_eval(*_: object, host: _HostCall) -> Any:
+    if host.ordered:
+        return host.results, {effects.ORDERED}
+    return host.results, effects.INEXACT
 
 
 def call(fun: Step, args: Arrays, results: Sequence[ShapedArray], ordered: bool) -> Arrays:
@@ -74,15 +79,23 @@ class Shards:
     may_raise: bool = False
 
     def inside(self, eqn: JaxprEqn) -> "Shards":
+        """The same facts for the jaxprs that `eqn` holds."""
         name = eqn.primitive.name
         if name == equations.SHARD_MAP:
             view = equations.ShardMap(eqn)
-            manual, together = self.manual | view.axes, self.together | view.axes
+            manual = self.manual | view.axes
+            together = self.together | view.axes
             return Shards(manual, together, view.tracks_variation, self.may_raise)
         if name not in (equations.COND, equations.WHILE) or not self.together:
             return self
-        choice = eqn.invars[0] if name == equations.COND else equations.Loop(eqn).test.outvars[0]
-        varying = tracing.varying_axes(choice.aval) if self.tracked else self.manual
+        if name == equations.COND:
+            choice = eqn.invars[0]
+        else:
+            choice = equations.Loop(eqn).test.outvars[0]
+        if self.tracked:
+            varying = tracing.varying_axes(choice.aval)
+        else:
+            varying = self.manual
         # Shards that meet in a collective inside must have made the same choice.
         apart = varying.difference(*map(equations.collective_axes, _jaxprs.walk([eqn])))
         return Shards(self.manual, self.together - apart, self.tracked, self.may_raise)
@@ -115,11 +128,14 @@ class Devices:
             return fun((), *args)
         if not self.manual and self.automatic == 1:
             return fun((), *args)
-        if not self.manual:
+        if self.manual:
+            in_mesh = contextlib.nullcontext()
+        else:
             mesh = mesh_over(self.automatic)
+            in_mesh = jax.sharding.use_abstract_mesh(mesh)
         axes = tuple(name for name in mesh.axis_names if name not in self.manual)
         specs: dict[str, Any] = {"in_specs": jax.P(), "out_specs": jax.P(), "check_vma": False}
-        with contextlib.nullcontext() if self.manual else jax.sharding.use_abstract_mesh(mesh):
+        with in_mesh:
             mapped = jax.shard_map(lambda *xs: fun(axes, *xs), axis_names=set(axes), **specs)
             return mapped(*args)
 
@@ -155,7 +171,8 @@ class Devices:
                 flag, outs = _polling(axes, sharing, fun, flag, args, results, ordered)
             else:
                 flag, *outs = _on_first(axes, fun, [flag, *args], [FLAG, *results], ordered)
-                flag = jax.lax.pmax(flag, sharing) if sharing else flag
+                if sharing:
+                    flag = jax.lax.pmax(flag, sharing)
             return flag, _from_first(outs, axes)
 
         return self.on_each(on_each, flag, *args)
@@ -209,6 +226,12 @@ def _polling(
     in a collective for longer than one round takes.
     """
 
+    # The state has three parts: the largest flag and the largest ticket among the devices, whether
+    # this device must call `fun`, and this device's own flag and results.
+    def has_ticket(state: Any) -> jax.Array:
+        shared, _, _ = state
+        return shared[1] > 0
+
     def one_round(state: Any) -> Any:
         _, asks, (own, *outs) = state
         own, *outs = jax.lax.cond(
@@ -216,9 +239,14 @@ def _polling(
             lambda: list(call(fun, [own, *args], [FLAG, *results], ordered)),
             lambda: [own, *outs],
         )
-        return jax.lax.pmax(jnp.stack([own, -own]), sharing), own < 0, [own, *outs]
+        shared = jax.lax.pmax(jnp.stack([own, -own]), sharing)
+        return shared, own < 0, [own, *outs]
 
-    is_first = jax.lax.axis_index(axes) == 0 if axes else True
-    start = jnp.stack([flag, jnp.ones_like(flag)]), is_first & (flag == 0), [flag, *_zeros(results)]
-    shared, _, (_, *outs) = jax.lax.while_loop(lambda state: state[0][1] > 0, one_round, start)
+    is_first = True
+    if axes:
+        is_first = jax.lax.axis_index(axes) == 0
+    shared = jnp.stack([flag, jnp.ones_like(flag)])  # The 1 makes the loop run its first round.
+    asks = is_first & (flag == 0)
+    start = shared, asks, [flag, *_zeros(results)]
+    shared, _, (_, *outs) = jax.lax.while_loop(has_ticket, one_round, start)
     return shared[0], outs

@@ -1,7 +1,8 @@
 """The lowering rule of every mark: partition it, and lower the segments. Importing registers it.
 
-A lone mark sees only its own equation. Where the code around it must change too, its rule has JAX
-start the module again, with all of that in one equation of ours.
+The rule of a mark outside a `placement.jit` sees only that mark's equation. If the code around the
+mark must change too, the rule makes JAX lower the module again, this time with the whole module
+inside one equation of ours.
 """
 
 import functools
@@ -64,10 +65,16 @@ def _machine(ctx: Context, arguments: Sequence[jax.sharding.Sharding | None] = (
 
 
 def _shardings_of_operands() -> list[jax.sharding.Sharding | None]:
-    """Those of the operands of the module's one equation."""
+    """The shardings of the operands of the module's only equation, where they are known."""
     module = wrappers.current_module()
     known = dict(zip(reversed(module.jaxpr.invars), reversed(module.shardings)))
-    return [known.get(x) if isinstance(x, Var) else None for x in module.jaxpr.eqns[0].invars]
+    shardings: list[jax.sharding.Sharding | None] = []
+    for atom in module.jaxpr.eqns[0].invars:
+        if isinstance(atom, Var):
+            shardings.append(known.get(atom))
+        else:
+            shardings.append(None)
+    return shardings
 
 
 def _lower_mark(primitive: Primitive, ctx: Context, *args: ir.Value, **params: Any) -> Values:
@@ -81,13 +88,18 @@ def _lower_mark(primitive: Primitive, ctx: Context, *args: ir.Value, **params: A
 def _lower_for_one_platform(
     primitive: Primitive, params: dict[str, Any], effects: Effects, ctx: Context, *args: ir.Value
 ) -> Values:
-    invars, outvars = [Var(a) for a in ctx.avals_in], [Var(a) for a in ctx.avals_out]
+    invars = [Var(aval) for aval in ctx.avals_in]
+    outvars = [Var(aval) for aval in ctx.avals_out]
     source = SourceInfo(ctx.traceback, new_name_stack())
     mark = JaxprEqn([*invars], outvars, primitive, params, effects, source, ctx.jaxpr_eqn_ctx)
-    module, count = wrappers.current_module(), lowering.device_count(ctx)
+    module = wrappers.current_module()
+    count = lowering.device_count(ctx)
     outermost = [eqn.primitive for eqn in module.jaxpr.eqns[:2]]
     is_whole = outermost == [primitive] and len(module.jaxpr.eqns[0].invars) == len(args)
-    machine = _machine(ctx, _shardings_of_operands() if is_whole else ())
+    if is_whole:
+        machine = _machine(ctx, _shardings_of_operands())
+    else:
+        machine = _machine(ctx)
     (block,) = partition(_jaxprs.only(mark), machine).units[0].blocks
     jaxpr = _emit(block)
 
@@ -131,18 +143,21 @@ def _lower_untyped(
     return lowering.lower_untyped(ctx, operation, args)
 
 
-_UNWRAPPED: dict[str, Any] = {"allow_negative_indices": False}
+def _layer(stack: jax.Array, index: jax.Array) -> list[jax.Array]:
+    return [jax.lax.dynamic_slice_in_dim(stack, index, 1, allow_negative_indices=False)]
+
+
+def _with_layer(stack: jax.Array, layer: jax.Array, index: jax.Array) -> list[jax.Array]:
+    return [
+        jax.lax.dynamic_update_slice_in_dim(stack, layer, index, 0, allow_negative_indices=False)
+    ]
+
+
 _module_p = _jaxprs.primitive("module", _lower_module)  # Holds the jaxpr of a whole module.
 mlir.register_lowering(hide_effects_p, _lower_hidden_effects, cacheable=False)
 for _primitive in MARKS:
     mlir.register_lowering(_primitive, functools.partial(_lower_mark, _primitive), cacheable=False)
-for _primitive, _operation in (
-    (layers.layer_p, lambda x, i: [jax.lax.dynamic_slice_in_dim(x, i, 1, **_UNWRAPPED)]),
-    (
-        layers.with_layer_p,
-        lambda x, y, i: [jax.lax.dynamic_update_slice_in_dim(x, y, i, 0, **_UNWRAPPED)],
-    ),
-):
-    mlir.register_lowering(
-        _primitive, functools.partial(_lower_untyped, _operation), cacheable=False
-    )
+mlir.register_lowering(layers.layer_p, functools.partial(_lower_untyped, _layer), cacheable=False)
+mlir.register_lowering(
+    layers.with_layer_p, functools.partial(_lower_untyped, _with_layer), cacheable=False
+)

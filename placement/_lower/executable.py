@@ -48,8 +48,12 @@ def step_for(
 
 
 def _reusable(inward: Packing, outward: Packing) -> list[int]:
-    """Large operands with a result of their type. Fresh pages cost more than cheap work on them."""
-    results, reused = outward.avals, []
+    """The large operands whose memory can hold a result of the same type.
+
+    Reusing it pays, because touching fresh pages takes longer than cheap work on an array does.
+    """
+    results = outward.avals
+    reused = []
     for index, aval in enumerate(inward.avals):
         if _jaxprs.nbytes(aval) >= _LARGE_BUFFER and aval in results:
             results.remove(aval)
@@ -80,7 +84,8 @@ def _traced(
         outs = tracing.evaluate(jaxpr, *map(_typed, values, jaxpr.invars))
         return outward.pack(jnp, list(map(_untyped, outs, outvars)))
 
-    settings, donated = clients.settings(), tuple(len(held) + index for index in reused)
+    settings = clients.settings()
+    donated = tuple(len(held) + index for index in reused)
     key = _jaxprs.fingerprint(jaxpr), inward, outward, donated, settings
     wide = _jaxprs.needs_x64(eqns)
     sharding = jax.sharding.make_single_device_sharding(clients.device_at(0))
@@ -94,35 +99,46 @@ def _traced(
             jax.disable_jit(False),
             context.standard_promotion(),
         ):
-            if (compiled := _compiled.get(key)) is None:
+            compiled = _compiled.get(key)
+            if compiled is None:
                 types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*arrays, *inward.avals)]
                 jitted = jax.jit(
                     segment, in_shardings=sharding, out_shardings=sharding, donate_argnums=donated
                 )
                 compiled = _compiled[key] = jitted.lower(*types).compile()
-            # JAX 0.10 gives a type narrower than a byte a layout that executables refuse, unless
-            # the call itself copies it.
-            placed = [x if _is_sub_byte(x.dtype) else jax.device_put(x, sharding) for x in arrays]
+            placed = [_placed(x, sharding) for x in arrays]
         return isolation.on_numpy(compiled, placed, wide)
 
-    # Another thread is free of the mesh, the named axes and the trace that this one lowers under,
-    # and an empty context is free of the module that is being lowered.
+    # Compiling must not see the mesh, the named axes or the trace that this thread lowers under, so
+    # it runs on another thread. Nor must it see the module that is being lowered, so it runs in an
+    # empty context.
     return jobs.run(functools.partial(contextvars.Context().run, prepare), "", timeout=None)
 
 
 def _typed(x: jax.Array, atom: Atom) -> jax.Array:
     aval = array_type(atom)
-    return jax.random.wrap_key_data(x, dtype=aval.dtype) if tracing.is_key(aval) else x
+    if tracing.is_key(aval):
+        return jax.random.wrap_key_data(x, dtype=aval.dtype)
+    return x
 
 
 def _untyped(x: Any, atom: Atom) -> jax.Array:
-    if tracing.is_key(aval := array_type(atom)):
+    aval = array_type(atom)
+    if tracing.is_key(aval):
         return jax.random.key_data(x)
-    return x if aval.dtype == jax.dtypes.float0 else jnp.asarray(x, aval.dtype)
+    if aval.dtype == jax.dtypes.float0:
+        return x
+    return jnp.asarray(x, aval.dtype)
 
 
-def _is_sub_byte(dtype: np.dtype) -> bool:
-    return dtype.kind == "V" and jax.dtypes.itemsize_bits(dtype) < 8
+def _placed(constant: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array | np.ndarray:
+    """`constant` on the private client, unless its type is narrower than a byte.
+
+    JAX 0.10 gives such a type a layout that executables refuse, unless the call itself copies it.
+    """
+    if constant.dtype.kind == "V" and jax.dtypes.itemsize_bits(constant.dtype) < 8:
+        return constant
+    return jax.device_put(constant, sharding)
 
 
 @dataclass(frozen=True)
@@ -144,7 +160,10 @@ def _with_python(body: Jaxpr, consts: Constants, crossing: Crossing) -> Step:
         if not isinstance(atom, Literal) and atom in slots:
             return slots[atom]
         number = next(count)
-        value = tracing.stored(atom.val) if isinstance(atom, Literal) else consts[atom]
+        if isinstance(atom, Literal):
+            value = tracing.stored(atom.val)
+        else:
+            value = consts[atom]
         fixed[number] = np.array(value, tracing.physical(atom.aval).dtype)
         return number
 
@@ -184,7 +203,10 @@ def _concurrent(eqns: Sequence[JaxprEqn]) -> Iterator[list[JaxprEqn]]:
         for eqn in calls:
             level = max((depth.get(var, 0) for var in _jaxprs.variables(eqn.invars)), default=0)
             depth.update(dict.fromkeys(eqn.outvars, level + 1))
-            owner = eqn.params["call"].body if _has_workers(eqn, calls) else eqn
+            # The calls of a body with workers share a group. Any other call has one of its own.
+            owner: object = eqn
+            if _has_workers(eqn, calls):
+                owner = eqn.params["call"].body
             groups.setdefault((level, owner), []).append(eqn)
         yield from (groups[key] for key in sorted(groups, key=lambda key: key[0]))
 
@@ -197,6 +219,8 @@ def _all_at_once(eqns: Sequence[JaxprEqn], crossing: Crossing) -> Step:
     """One step for independent calls of one body, which share its workers."""
     calls = [eqn.params["call"] for eqn in eqns]
     steps = [invoke.step_for(call, crossing) for call in calls]
+    if len(steps) == 1:
+        return steps[0]
     ends = list(itertools.accumulate((len(eqn.invars) for eqn in eqns), initial=0))
 
     def step(*operands: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -209,7 +233,7 @@ def _all_at_once(eqns: Sequence[JaxprEqn], crossing: Crossing) -> Step:
         workers.spread(calls[0].body, run, steps, len(steps))
         return tuple(out for i in range(len(steps)) for out in found[i])
 
-    return step if steps[1:] else steps[0]
+    return step
 
 
 def _in_sequence(
@@ -220,30 +244,34 @@ def _in_sequence(
     A Python body may change and keep what it is given, so it gets a copy of anything that is
     shared. It may also reuse the buffers that it returns, so those are copied if another follows.
     """
-    first, python = stages[0], [stage for stage in stages if stage.is_python]
+    first = stages[0]
     direct = list(first.reads) == list(range(operands)) and list(first.writes) == list(results)
     if len(stages) == 1 and direct:
         return first.step
-    uses = collections.Counter([*(slot for stage in stages for slot in stage.reads), *results])
-    own = {*range(operands), *(slot for stage in python for slot in stage.writes)}
-    program = [
-        (
-            stage.step,
-            [(i, stage.is_python and (i not in own or uses[i] > 1)) for i in stage.reads],
-            stage.writes,
-            stage.is_python and stage is not python[-1],
-        )
-        for stage in stages
-    ]
+    python = [stage for stage in stages if stage.is_python]
+    uses = collections.Counter(results)
+    for stage in stages:
+        uses.update(stage.reads)
+    own = set(range(operands))
+    for stage in python:
+        own.update(stage.writes)
+    program = []
+    for stage in stages:
+        reads = [(i, stage.is_python and (i not in own or uses[i] > 1)) for i in stage.reads]
+        copies_results = stage.is_python and stage is not python[-1]
+        program.append((stage.step, reads, stage.writes, copies_results))
     size = operands + len(fixed) + sum(len(stage.writes) for stage in stages)
     rest = [fixed.get(slot) for slot in range(operands, size)]
 
     def run(*values: np.ndarray) -> tuple[np.ndarray, ...]:
         slots: list[Any] = [*values, *rest]
-        for step, reads, writes, keep in program:
+        for step, reads, writes, copies_results in program:
             outs = step(*[slots[i].copy() if shared else slots[i] for i, shared in reads])
             for i, out in zip(writes, outs):
-                slots[i] = out.copy() if keep else out
+                if copies_results:
+                    slots[i] = out.copy()
+                else:
+                    slots[i] = out
         return tuple([slots[i] for i in results])
 
     return run
@@ -256,7 +284,8 @@ def _taking_ownership(step: Step, in_place: bool) -> Step:
 
     def run(*operands: np.ndarray) -> tuple[np.ndarray, ...]:
         for operand in operands:
-            operand.setflags(True)  # pyright: ignore[reportCallIssue]  # A keyword is slower.
+            # This sets `write`. Passing it by keyword would be slower.
+            operand.setflags(True)  # pyright: ignore[reportCallIssue]
         return step(*operands)
 
     return run

@@ -18,6 +18,7 @@ carried all the same, and stays 0: XLA would otherwise run the two in either ord
 
 import enum
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 import jax
@@ -60,43 +61,87 @@ class _Holds(enum.Flag):
     REGION = enum.auto()
     WHILE = enum.auto()
     EFFECT = enum.auto()  # Not one of ours: `jax.debug.print`, for example.
-    READ = enum.auto()
+    READ = enum.auto()  # An equation that reads the flag.
+
+
+@dataclass(frozen=True)
+class _Survey:
+    """The facts about a module that decide whether it needs the flag, and how the flag ends.
+
+    Attributes:
+        segments: Those on the callback route.
+        has_regions: Whether a raise could free buffers that a host region still uses.
+        has_copies: Whether a raise could free buffers that a copy between memories still uses.
+        may_raise: Whether a callback can safely raise by itself.
+    """
+
+    segments: Sequence[HostSegment]
+    has_regions: bool
+    has_copies: bool
+    may_raise: bool
+
+    @classmethod
+    def of(cls, jaxpr: Jaxpr, device_count: int) -> "_Survey":
+        eqns = list(_jaxprs.walk(jaxpr.eqns))
+        callbacks = [eqn for eqn in eqns if eqn.primitive is callback_p]
+        segments = [eqn.params["segment"] for eqn in callbacks]
+        targets = {segment.target for segment in segments}
+        raises_unsafely = any(target.either.raises_unsafely for target in targets)
+        has_regions = raises_unsafely and any(map(_is_region, eqns))
+        has_copies = raises_unsafely and any(map(_jaxprs.is_transfer, eqns))
+        has_background = any(eqn.params["half"] is not None for eqn in callbacks)
+        is_unsafe = device_count > 1 or has_regions or has_copies or has_background
+        may_raise = not is_unsafe and not any(t.either.ignores_exceptions for t in targets)
+        return cls(segments, has_regions, has_copies, may_raise)
+
+    def needs_flag(self) -> bool:
+        if not self.segments:
+            return False
+        needs_order = has_loose_body(self.segments) and any(map(_has_token, self.segments))
+        return needs_order or not self.may_raise
 
 
 def carried(jaxpr: Jaxpr, device_count: int, platform: str) -> Jaxpr:
     """The jaxpr of a whole module, with the flag carried through it if it needs one."""
-    found = list(_jaxprs.walk(jaxpr.eqns))
-    callbacks = [eqn.params for eqn in found if eqn.primitive is callback_p]
-    segments = [params["segment"] for params in callbacks]
-    targets = {segment.target for segment in segments}
-    raises_unsafely = any(target.either.raises_unsafely for target in targets)
-    has_regions = raises_unsafely and any(map(_is_region, found))
-    has_copies = raises_unsafely and any(map(_jaxprs.is_transfer, found))
-    has_background = any(params["half"] for params in callbacks)
-    is_unsafe = device_count > 1 or has_regions or has_copies or has_background
-    may_raise = not is_unsafe and not any(target.either.ignores_exceptions for target in targets)
-    needs_order = has_loose_body(segments) and any(map(_has_token, segments))
-    if not targets or (may_raise and not needs_order):
+    survey = _Survey.of(jaxpr, device_count)
+    if not survey.needs_flag():
         return jaxpr
     eqns: list[JaxprEqn] = []
-    shards = Shards(may_raise=may_raise)
-    flag = _Carrier(platform, has_regions).through(jaxpr.eqns, CLEAR, shards, eqns)
-    if may_raise or any(eqn.primitive is read_p for eqn in jaxpr.eqns):
+    shards = Shards(may_raise=survey.may_raise)
+    flag = _Carrier(platform, survey.has_regions).through(jaxpr.eqns, CLEAR, shards, eqns)
+    returns_flag = any(eqn.primitive is read_p for eqn in jaxpr.eqns)
+    if survey.may_raise or returns_flag:
         return tracing.with_eqns(jaxpr, eqns)
-    may_be_ignored = any(target.real.ignores_exceptions for target in targets)
+    outvars = _raising_at_end(jaxpr, survey, flag, eqns)
+    return tracing.with_eqns(jaxpr, eqns, outvars=outvars)
+
+
+def _raising_at_end(jaxpr: Jaxpr, survey: _Survey, flag: Atom, out: list[JaxprEqn]) -> list[Atom]:
+    """Append the last step, which raises if `flag` is set. Returns the program's new results."""
+    segments = survey.segments
+    may_be_ignored = any(segment.target.real.ignores_exceptions for segment in segments)
     runtimes = list({segment.units[0].scope.runtime for segment in segments})
     raiser = programs.raiser(runtimes, logs=may_be_ignored)
     outvars = list(jaxpr.outvars)
-    if has_copies:
-        flag, outvars = _after_results(jaxpr, flag, eqns)
-    eqns.append(new_jaxpr_eqn([flag], [], _raise_p, {"raiser": raiser}, set()))
+    if survey.has_copies:
+        flag, outvars = _after_results(jaxpr, flag, out)
+    out.append(new_jaxpr_eqn([flag], [], _raise_p, {"raiser": raiser}, set()))
     if may_be_ignored and any(contents(segment.body).python for segment in segments):
-        inputs = set(jaxpr.invars)
-        for i, atom in enumerate(outvars):
-            if type(atom) is Var and atom not in inputs and _can_be_nan(atom.aval):
-                outvars[i] = Var(atom.aval)
-                eqns.append(new_jaxpr_eqn([flag, atom], [outvars[i]], _spoil_p, {}, set()))
-    return tracing.with_eqns(jaxpr, eqns, outvars=outvars)
+        return _spoiled(outvars, set(jaxpr.invars), flag, out)
+    return outvars
+
+
+def _spoiled(
+    results: Sequence[Atom], inputs: set[Var], flag: Atom, out: list[JaxprEqn]
+) -> list[Atom]:
+    """`results`, with NaN in each computed floating-point one if `flag` is set."""
+    spoiled = list(results)
+    for i, atom in enumerate(results):
+        if type(atom) is Var and atom not in inputs and _can_be_nan(atom.aval):
+            var = Var(atom.aval)
+            out.append(new_jaxpr_eqn([flag, atom], [var], _spoil_p, {}, set()))
+            spoiled[i] = var
+    return spoiled
 
 
 def _after_results(jaxpr: Jaxpr, flag: Atom, out: list[JaxprEqn]) -> tuple[Atom, list[Atom]]:
@@ -111,7 +156,7 @@ def _after_results(jaxpr: Jaxpr, flag: Atom, out: list[JaxprEqn]) -> tuple[Atom,
 
 
 def has_loose_body(segments: Sequence[HostSegment]) -> bool:
-    """Whether one of them can fail, and has no token to keep its place among exact effects."""
+    """Whether some segment can fail, and has no token to keep its place among exact effects."""
     return any(contents(s.body).may_fail and not _has_token(s) for s in segments)
 
 
@@ -126,12 +171,14 @@ def _can_be_nan(aval: AbstractValue) -> bool:
 
 
 def read() -> jax.Array | None:
-    """While tracing a function, the flag after all that came before."""
-    return read_p.bind()[0] if context.is_staging() else None
+    """The flag after all that has been traced so far, or `None` if nothing is being traced."""
+    if not context.is_staging():
+        return None
+    return read_p.bind()[0]
 
 
 def _is_region(eqn: JaxprEqn) -> bool:
-    """Whether a host region has ended once `eqn` has."""
+    """Whether `eqn` is where a host region ends: the region, or the wait for a background one."""
     if eqn.primitive is compute_on_p:
         return not eqn.params["background"]
     return eqn.primitive is background.arrived_p or eqn.primitive.name == equations.COMPUTE_ON
@@ -166,7 +213,8 @@ class _Carrier:
         for eqn in eqns:
             holds = self._search.in_equation(eqn)
             if (flag is CLEAR or shards.may_raise) and not holds & _Holds.REGION:
-                holds &= ~(_Holds.WHILE | _Holds.EFFECT)  # Nothing can have failed yet.
+                # The flag cannot be set here, so no loop must stop and no effect must be skipped.
+                holds &= ~(_Holds.WHILE | _Holds.EFFECT)
             if holds:
                 flag = self._equation(eqn, holds, flag, shards, out)
             else:
@@ -176,6 +224,7 @@ class _Carrier:
     def _equation(
         self, eqn: JaxprEqn, holds: _Holds, flag: Atom, shards: Shards, out: list[JaxprEqn]
     ) -> Atom:
+        """Append one equation that concerns the flag to `out`. Returns the flag after it."""
         if eqn.primitive is callback_p:
             return _relaying(eqn, flag, shards, out)
         if eqn.primitive is read_p:
@@ -186,25 +235,31 @@ class _Carrier:
                 return self._entering(eqn, holds, flag, shards, out)
             call = equations.callee(eqn, self._platform)
             if holds & _Holds.CALLBACK and not call and equations.is_decorated_call(eqn):
-                call = (
-                    equations.subjaxprs(eqn)[0],
-                    eqn.invars,
-                )  # It loses its hints to the compiler.
+                # Inlining the call loses its hints to the compiler.
+                call = equations.subjaxprs(eqn)[0], eqn.invars
             if call:
                 return self._entering(inlined(eqn, *call), holds, flag, shards, out)
-            eqn = eqn if flag is CLEAR else self._guarded(eqn, flag)
+            if flag is not CLEAR:
+                eqn = self._guarded(eqn, flag)
         if not holds & _Holds.REGION:
             out.append(eqn)
             return flag
-        early, after = _jaxprs.fresh(eqn.outvars), Var(FLAG)
+        # The flag and the region's results share a barrier, so the raise waits for the region.
+        early = _jaxprs.fresh(eqn.outvars)
+        after = Var(FLAG)
         barrier = equations.barrier([flag, *early], [after, *eqn.outvars], eqn)
         out += [eqn.replace(outvars=early), barrier]
         return after
 
     def _guarded(self, eqn: JaxprEqn, flag: Atom) -> JaxprEqn:
-        """A host region whose loops see the flag, or another equation that is skipped."""
+        """`eqn` in a form that heeds the flag.
+
+        The loops of a host region stop once the flag is set. Any other equation is then skipped,
+        provided that all its results are arrays.
+        """
         if eqn.primitive is compute_on_p:
-            body, inner = eqn.params["body"], Var(FLAG)
+            body = eqn.params["body"]
+            inner = Var(FLAG)
             eqns: list[JaxprEqn] = []
             self.through(body.eqns, inner, Shards(), eqns)
             body = tracing.with_eqns(body, eqns, invars=[*body.invars, inner])
@@ -217,6 +272,7 @@ class _Carrier:
     def _entering(
         self, eqn: JaxprEqn, holds: _Holds, flag: Atom, shards: Shards, out: list[JaxprEqn]
     ) -> Atom:
+        """Append `eqn` to `out` with the flag passed through its jaxprs. Returns the new flag."""
         name = eqn.primitive.name
         if name == WHILE:
             test = equations.Loop(eqn).test
@@ -228,43 +284,60 @@ class _Carrier:
         bodies = []
         with equations.inside(eqn):
             for body in equations.subjaxprs(eqn):
-                first = at if name == SCAN else len(body.invars)
-                is_test = name == WHILE and body is equations.Loop(eqn).test
-                bodies.append(self._jaxpr(body, inside, first, -1 if is_test else index))
+                if name == SCAN:
+                    bodies.append(self._jaxpr(body, inside, at, index))
+                elif name == WHILE and body is equations.Loop(eqn).test:
+                    bodies.append(self._jaxpr(body, inside, len(body.invars), None))
+                else:
+                    bodies.append(self._jaxpr(body, inside, len(body.invars), index))
         after = Var(FLAG)
-        invars, outvars = _inserted(eqn.invars, at, flag), _inserted(eqn.outvars, index, after)
+        invars = _inserted(eqn.invars, at, flag)
+        outvars = _inserted(eqn.outvars, index, after)
         eqn = equations.with_subjaxprs(eqn.replace(invars, outvars, params=params), bodies)
         # A scan without callbacks ends anyway, and compiles better with a fixed length.
-        if not shards.may_raise and (name == WHILE or (name == SCAN and holds & _Holds.CALLBACK)):
-            info = eqn.source_info.replace(name_stack=new_name_stack())
-            params = {"call_jaxpr": _jaxprs.only(eqn.replace(source_info=info)), "flag": at}
-            eqn = eqn.replace(primitive=_stopping_p, params=params)
+        must_stop = name == WHILE or (name == SCAN and holds & _Holds.CALLBACK)
+        if must_stop and not shards.may_raise:
+            eqn = _stopping(eqn, at)
         out.append(eqn)
         if holds & _Holds.CALLBACK and shards.together - inside.together:
-            out.append(equations.make(_agree_p, [after], [after := Var(FLAG)], eqn, shards=shards))
+            # The shards may have taken different paths inside, so they now share their flags.
+            agreed = Var(FLAG)
+            out.append(equations.make(_agree_p, [after], [agreed], eqn, shards=shards))
+            return agreed
         return after
 
-    def _jaxpr(self, jaxpr: Jaxpr, shards: Shards, at: int, index: int) -> Jaxpr:
-        """`jaxpr` with the flag as input `at`, and as result `index` unless that is negative."""
+    def _jaxpr(self, jaxpr: Jaxpr, shards: Shards, at: int, index: int | None) -> Jaxpr:
+        """`jaxpr` with the flag as input `at`, and as result `index` unless that is `None`."""
         before = Var(FLAG)
         eqns: list[JaxprEqn] = []
         after = self.through(jaxpr.eqns, before, shards, eqns)
-        outvars = jaxpr.outvars if index < 0 else _inserted(jaxpr.outvars, index, after)
+        outvars = jaxpr.outvars
+        if index is not None:
+            outvars = _inserted(outvars, index, after)
         return tracing.with_eqns(jaxpr, eqns, _inserted(jaxpr.invars, at, before), outvars)
 
 
+def _stopping(loop: JaxprEqn, at: int) -> JaxprEqn:
+    """`loop`, such that it also ends once the flag, which is its operand `at`, is set."""
+    info = loop.source_info.replace(name_stack=new_name_stack())
+    params = {"call_jaxpr": _jaxprs.only(loop.replace(source_info=info)), "flag": at}
+    return loop.replace(primitive=_stopping_p, params=params)
+
+
 def _is_foreign_call(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name == equations.PURE_CALLBACK or (
-        equations.has_outside_effect(eqn) and not equations.subjaxprs(eqn)
-    )
+    if eqn.primitive.name == equations.PURE_CALLBACK:
+        return True
+    return equations.has_outside_effect(eqn) and not equations.subjaxprs(eqn)
 
 
 def _relaying(eqn: JaxprEqn, flag: Atom, shards: Shards, out: list[JaxprEqn]) -> Atom:
+    """Append a callback to `out`, with the flag as its first operand and its first result."""
     if shards.manual and eqn.params["segment"].is_progress_bar:
         # Each shard updates its bar at its own pace, so they cannot wait for each other here.
         out.append(eqn)
         return flag
-    after, params = Var(FLAG), {**eqn.params, "shards": shards}
+    after = Var(FLAG)
+    params = {**eqn.params, "shards": shards}
     out.append(eqn.replace([flag, *eqn.invars], [after, *eqn.outvars], params=params))
     return after
 
@@ -301,7 +374,8 @@ def _lower_unless_failed(
     ctx: Context, flag: ir.Value, *args: ir.Value, call_jaxpr: Jaxpr
 ) -> Values:
     def guarded(flag: jax.Array, *operands: jax.Array) -> Arrays:
-        # Without it, the TPU compiler fails if an operand is also a result of a sharded program.
+        # Without this barrier, the TPU compiler fails if an operand is also a result of a sharded
+        # program.
         flag, operands = jax.lax.optimization_barrier((flag, operands))
         return jax.lax.cond(
             flag == 0,
@@ -325,7 +399,9 @@ def _lower_raise(ctx: Context, flag: ir.Value, *, raiser: Step) -> Values:
         def fail() -> jax.Array:
             # The collective puts the raise in one order with all others, on every device. Without
             # it, a device could raise while another has entered a collective that needs both.
-            shared = jax.lax.pmax(flag, axes) if axes else flag
+            shared = flag
+            if axes:
+                shared = jax.lax.pmax(flag, axes)
             return devices.call(raiser, [shared], [FLAG], ordered=False)[0]
 
         return jax.lax.cond(flag != 0, fail, lambda: flag)
@@ -345,7 +421,7 @@ def _lower_spoil(ctx: Context, *args: ir.Value) -> Values:
 
 
 mlir.register_lowering(inline_p, _lower_inline, cacheable=False)
-# As `inline_p`, with bare arrays for types.
+# The same as `inline_p`, except that its results have the types of the bare arrays that store them.
 _opaque_p = _jaxprs.primitive("opaque", _lower_inline)
 _opaque_p.def_effectful_abstract_eval(
     lambda *_, call_jaxpr: (list(map(tracing.physical, call_jaxpr.out_avals)), call_jaxpr.effects)

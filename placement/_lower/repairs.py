@@ -37,7 +37,8 @@ def ask_for_host_code(platform: platforms.Platform) -> None:
     if platform.is_accelerator:
         wrappers.finish_with(unshare_host_code)
     if platform.miscompiles_host_code:
-        # These come after that, so that they change no function which the device calls too.
+        # These come after `unshare_host_code`, so that they change no function which the device
+        # calls too.
         wrappers.finish_with(keep_branches_with_host_code)
         wrappers.finish_with(split_host_barriers)
         wrappers.finish_with(make_host_extrema_exact)
@@ -56,7 +57,8 @@ def unshare_host_code(module: ir.Module) -> None:
 
     def unshare(function: Any, on_host: bool) -> None:
         for call in _calls_in(function):
-            inside, name = on_host or _is_on_host(call), _callee(call)
+            inside = on_host or _is_on_host(call)
+            name = _callee(call)
             if not inside and not reaches_host(call):
                 continue
             callee = symbols[name]
@@ -142,7 +144,8 @@ def _repeat_lone_tokens(module: ir.Module) -> None:
 
     XLA inlines a call on one token with control dependencies, which later passes abort on.
     """
-    token, changed = stablehlo.TokenType.get(), set()
+    token = stablehlo.TokenType.get()
+    changed = set()
     for function in module.body.operations:
         if not isinstance(function, func.FuncOp) or function.name.value == "main":
             continue
@@ -153,19 +156,26 @@ def _repeat_lone_tokens(module: ir.Module) -> None:
             function.entry_block.add_argument(token, function.location)
             _set_arguments(function, [*(arguments or [{}]), {}])
             changed.add(function.name.value)
-    for call in _calls_in(module) if changed else ():
+    if not changed:
+        return
+    for call in _calls_in(module):
         if _callee(call) in changed:
-            new = ir.Operation.create(
-                call.operation.name,
-                results=[result.type for result in call.results],
-                operands=[*call.operands] * 2,
-                attributes={name: call.attributes[name] for name in call.attributes},
-                loc=call.location,
-                ip=ir.InsertionPoint(call),
-            )
-            for old, result in zip(call.results, new.results):
-                old.replace_all_uses_with(result)
-            call.erase()
+            _repeat_operands(call)
+
+
+def _repeat_operands(call: Any) -> None:
+    """Replace `call` with one that passes its operands twice."""
+    new = ir.Operation.create(
+        call.operation.name,
+        results=[result.type for result in call.results],
+        operands=[*call.operands, *call.operands],
+        attributes={name: call.attributes[name] for name in call.attributes},
+        loc=call.location,
+        ip=ir.InsertionPoint(call),
+    )
+    for old, result in zip(call.results, new.results):
+        old.replace_all_uses_with(result)
+    call.erase()
 
 
 def _donate_within_memories(module: ir.Module) -> None:
@@ -175,7 +185,8 @@ def _donate_within_memories(module: ir.Module) -> None:
     reused for a result on the device aborts the process.
     """
     main: Any = ir.SymbolTable(module.operation)["main"]
-    arguments, results = _attributes(main, "arg_attrs"), _attributes(main, "res_attrs")
+    arguments = _attributes(main, "arg_attrs")
+    results = _attributes(main, "res_attrs")
 
     def key(kind: ir.Type, attrs: dict[str, Any]) -> tuple[str, bool]:
         return str(kind), _is_in_host_memory(attrs)
@@ -185,10 +196,14 @@ def _donate_within_memories(module: ir.Module) -> None:
         free[key(*pair)].append(index)
     strays = []
     for kind, attrs in zip(main.type.inputs, arguments):
-        if _ALIAS in attrs and attrs[_ALIAS].value in free[key(kind, attrs)]:
-            free[key(kind, attrs)].remove(attrs[_ALIAS].value)
-        elif attrs.pop(_ALIAS, None) is not None:
-            strays.append((free[key(kind, attrs)], attrs))
+        if _ALIAS not in attrs:
+            continue
+        candidates = free[key(kind, attrs)]
+        if attrs[_ALIAS].value in candidates:
+            candidates.remove(attrs[_ALIAS].value)
+        else:
+            del attrs[_ALIAS]
+            strays.append((candidates, attrs))
     for candidates, attrs in strays:
         if candidates:
             attrs[_ALIAS] = mlir.i32_attr(candidates.popleft())
@@ -216,13 +231,21 @@ def _is_in_host_memory(attrs: dict[str, Any]) -> bool:
 
 
 def _donate_once_for_equal_results(module: ir.Module) -> None:
-    """The TPU compiler fails to write one result of a host region into two donated buffers."""
+    """Keep only the first donation among results that are the same result of a host region.
+
+    The TPU compiler fails to write one result of a host region into two donated buffers.
+    """
     symbols = ir.SymbolTable(module.operation)
     main: Any = symbols["main"]
-    arguments, returned = _attributes(main, "arg_attrs"), _terminator(main.entry_block).operands
-    reaches_host, taken, repeated = _host_finder(symbols), set(), False
+    arguments = _attributes(main, "arg_attrs")
+    returned = _terminator(main.entry_block).operands
+    reaches_host = _host_finder(symbols)
+    taken = set()
+    repeated = False
     for attrs in arguments:
-        source = _call_result(returned[attrs[_ALIAS].value]) if _ALIAS in attrs else None
+        if _ALIAS not in attrs:
+            continue
+        source = _call_result(returned[attrs[_ALIAS].value])
         if source in taken:
             del attrs[_ALIAS]
             repeated = True
@@ -239,7 +262,8 @@ def _put_barriers_after_fetches_in_branches(module: ir.Module) -> None:
     fails, since it expects to be leaving a loop.
     """
     for case in _found_in(module.operation, stablehlo.CaseOp):
-        for end in (_terminator(region.blocks[0]) for region in case.regions):
+        for region in case.regions:
+            end = _terminator(region.blocks[0])
             for index, value in enumerate(end.operands):
                 if _may_be_a_fetch(value):
                     with ir.InsertionPoint(end):
@@ -254,7 +278,8 @@ def stop_loop_unless_zero(value: ir.Value) -> None:
     for use in list(value.uses):
         if use.owner.operation.name == "stablehlo.while":
             test = use.owner.regions[0].blocks[0]
-            with ir.InsertionPoint(end := _terminator(test)):
+            end = _terminator(test)
+            with ir.InsertionPoint(end):
                 clear = stablehlo.compare(
                     test.arguments[use.operand_number],
                     mlir.ir_constant(np.int32(0)),
@@ -265,7 +290,9 @@ def stop_loop_unless_zero(value: ir.Value) -> None:
 
 def behind_barrier(values: lowering.Values) -> list[ir.Value]:
     """`values`, behind a barrier that the compiler fuses nothing across."""
-    return list(stablehlo.OptimizationBarrierOp(list(values)).results) if values else []
+    if not values:
+        return []
+    return list(stablehlo.OptimizationBarrierOp(list(values)).results)
 
 
 def _maker(value: ir.Value) -> Any:
@@ -273,14 +300,17 @@ def _maker(value: ir.Value) -> Any:
     if not isinstance(value, ir.OpResult):
         return None
     operation = value.owner.operation
-    is_constraint = operation.name == "sdy.sharding_constraint"
-    return _maker(operation.operands[0]) if is_constraint else operation
+    if operation.name == "sdy.sharding_constraint":
+        return _maker(operation.operands[0])
+    return operation
 
 
 def move_that_made(value: ir.Value) -> Any:
     """The move between memories of which `value` is the result, or else `None`."""
     maker = _maker(value)
-    return maker if maker is not None and _placement(maker) else None
+    if maker is not None and _placement(maker):
+        return maker
+    return None
 
 
 def _may_be_a_fetch(value: ir.Value) -> bool:
@@ -289,7 +319,10 @@ def _may_be_a_fetch(value: ir.Value) -> bool:
 
 
 def _call_result(value: ir.Value) -> Any:
-    """The result of a call that `value` is, under whatever annotations, or else `None`."""
+    """Follow `value` back through annotations and barriers to the result of a call.
+
+    Returns `None` if anything else made it.
+    """
     while isinstance(value, ir.OpResult):
         operation = value.owner.operation
         if operation.name == "func.call":
@@ -301,8 +334,10 @@ def _call_result(value: ir.Value) -> Any:
 
 
 def _attributes(function: Any, name: str) -> list[dict[str, Any]]:
-    found = function.attributes[name] if name in function.attributes else ()  # noqa: SIM401
-    return [{entry.name: entry.attr for entry in attrs} for attrs in found]
+    """The attributes of each argument (`"arg_attrs"`) or of each result (`"res_attrs"`)."""
+    if name not in function.attributes:
+        return []
+    return [{entry.name: entry.attr for entry in attrs} for attrs in function.attributes[name]]
 
 
 def _set_arguments(function: Any, arguments: list[dict[str, Any]]) -> None:
@@ -333,7 +368,7 @@ def _in_host_code(module: ir.Module, kind: type) -> list[Any]:
 
 
 def _annotated_like(value: Any, operation: Any) -> ir.Value:
-    """`value`, whose maker now has the annotations of `operation`, such as where it runs."""
+    """Copy the annotations of `operation`, such as where it runs, to the maker of `value`."""
     if _ANNOTATIONS in operation.attributes:
         value.owner.attributes[_ANNOTATIONS] = operation.attributes[_ANNOTATIONS]
     return value
@@ -343,7 +378,9 @@ def _annotation(operation: Any, name: str) -> str | None:
     if _ANNOTATIONS not in operation.attributes:
         return None
     annotations = operation.attributes[_ANNOTATIONS]
-    return annotations[name].value if name in annotations else None
+    if name not in annotations:
+        return None
+    return annotations[name].value
 
 
 def _placement(operation: Any) -> str | None:

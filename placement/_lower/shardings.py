@@ -43,9 +43,10 @@ def agreeing(ctx: lowering.Context, body: Jaxpr, args: lowering.Values) -> list[
         if not any(shapes):
             continue
         if not stored.isdisjoint(operands):
-            # No collective can read host memory, so the others must follow what is there.
+            # No collective can read host memory, so all are sharded like the operands there.
             for var in operands:
-                if sharding := known.get(array_type(var).shape):
+                sharding = known.get(array_type(var).shape)
+                if sharding:
                     values[var] = _constrained(ctx, values[var], var, sharding)
         elif not stretched.isdisjoint(members) and _jaxprs.total_bytes(operands) <= _SMALL:
             for var in operands:

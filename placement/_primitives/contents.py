@@ -21,8 +21,8 @@ class Contents:
     Attributes:
         programs: The `placement.jit` functions, outermost first.
         python: Whether running it runs Python bodies of ours.
-        blocks: Whether a call waits for some of those.
-        queued: The others, which are background effects.
+        blocks: Whether a call waits for some of those bodies.
+        queued: The bodies that a call does not wait for, which are background effects.
         may_fail: Whether it has a Python body that is no effect, so that no token orders it.
         overlaps: Whether it has background work with a result that is outside every program.
     """

@@ -33,8 +33,9 @@ def check(eqns: Iterable[JaxprEqn]) -> None:
     for eqn in eqns:
         for jaxpr in equations.subjaxprs(eqn):
             if eqn.primitive.name not in _KEEP_EFFECTS and _must_refuse(eqn, jaxpr):
-                what = "applies it inside a kernel" if equations.is_combining(eqn) else "holds it"
-                raise _held(jaxpr, f"`{eqn.primitive.name}` {what}")
+                if equations.is_combining(eqn):
+                    raise _held(jaxpr, f"`{eqn.primitive.name}` applies it inside a kernel")
+                raise _held(jaxpr, f"`{eqn.primitive.name}` holds it")
             if jaxpr not in _checked and contents(jaxpr).python:
                 check(jaxpr.eqns)
                 _checked.add(jaxpr)
@@ -54,8 +55,12 @@ def _held(jaxpr: Jaxpr, how: str) -> PlacementError:
 
 
 def _must_refuse(eqn: JaxprEqn, jaxpr: Jaxpr) -> bool:
-    """An effect with `exact=False` may be repeated, so it only must not be hidden from JAX."""
-    hidden = effects.INEXACT & jaxpr.effects - eqn.effects
+    """Whether `jaxpr` has an effect that cannot be inside `eqn`.
+
+    An exact effect never can. One with `exact=False` may be repeated, so it is refused only if
+    `eqn` hides it from JAX.
+    """
+    hidden = effects.INEXACT & (jaxpr.effects - eqn.effects)
     return effects.ORDERED in jaxpr.effects or bool(hidden)
 
 
@@ -65,7 +70,11 @@ def _refuse_split(jaxprs: Sequence[Jaxpr]) -> NoReturn:
 
 
 def _must_stay_in_scan(body: Jaxpr, length: object) -> bool:
-    """An effect runs in each step. A body in a scan of no steps must not run, as it may raise."""
+    """Whether JAX must be kept from moving our calls out of a scan.
+
+    An effect must run in each step. And a Python body in a scan of no steps must not run at all,
+    since it may raise.
+    """
     is_empty = isinstance(length, int) and not length
     return bool(effects.OURS & body.effects) or (is_empty and contents(body).python)
 
@@ -84,7 +93,7 @@ def _pinned(body: Jaxpr) -> Jaxpr:
 
 
 def prepare_for(body: Body) -> None:
-    """Call it before a call of `body` is traced. It installs the wrappers that keep its count."""
+    """Install the wrappers that keep the count of `body`. Do so before a call of it is traced."""
     wrappers.prepare_for_marks()
     _prepare_for_bodies()
     if body.effect:

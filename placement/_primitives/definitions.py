@@ -54,8 +54,9 @@ program_p = _call_primitive("placement_program")  # Parameter `program`.
 progress_p = _call_primitive("placement_progress", transposed={"add_bars": None})
 # It only groups equations, and lowers to them.
 inline_p = _call_primitive("placement_inline")
-# The whole of a blocking call, with our effects hidden. It is over before the next one starts, so
-# it needs no token from JAX, whose dispatch of a program with effects is many times slower.
+# It holds the whole of a blocking call, and hides our effects from JAX, whose dispatch of a program
+# with effects is many times slower. Such a call is over before the next one starts, so it needs no
+# token from JAX to keep them in order.
 hide_effects_p = _call_primitive("placement_hide_effects")
 transforms.hide_effects(hide_effects_p, effects.OF_MARKS)
 
@@ -124,10 +125,16 @@ def inlined(eqn: JaxprEqn, jaxpr: Jaxpr, operands: Sequence[Atom]) -> JaxprEqn:
 
 
 def python_call(eqn: JaxprEqn) -> Call | None:
-    return eqn.params["call"] if eqn.primitive is python_p else None
+    if eqn.primitive is not python_p:
+        return None
+    return eqn.params["call"]
 
 
 def name_in(params: dict[str, Any]) -> str:
     """The user's name for the function in an equation of one of the `MARKS`."""
-    owner = params["call"].body if "call" in params else params.get("program") or params.get("mark")
-    return owner.name if owner else "progress"
+    if "call" in params:
+        return params["call"].body.name
+    owner = params.get("program") or params.get("mark")
+    if owner is None:
+        return "progress"
+    return owner.name

@@ -28,7 +28,11 @@ def _over_batch(fun: Callable[..., Any], call: Call, sources: Sequence[int]) -> 
 
 
 def _levels(call: Call, primals: Arrays, order: int, active_in: Sequence[int]) -> dict[Any, Any]:
-    """The results of a `dense` call on one element, by their output and the primals they are by."""
+    """The results of a `dense` call on one element.
+
+    The key `(o,)` gives output `o`. The key `(o, i)` gives its derivative with respect to primal
+    `i`, and `(o, i, j)` its second derivative with respect to primals `i` and `j`.
+    """
     dense = dataclasses.replace(
         call,
         kind="dense",
@@ -44,18 +48,27 @@ def _levels(call: Call, primals: Arrays, order: int, active_in: Sequence[int]) -
 
 def _replicated(x: jax.Array) -> jax.Array:
     mesh = jax.typeof(x).sharding.mesh
-    return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P())) if mesh.explicit_axes else x
+    if not mesh.explicit_axes:
+        return x
+    return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P()))
 
 
 def _total(terms: Arrays, like: jax.Array) -> jax.Array:
-    total, aval = sum(terms[1:], terms[0]), jax.typeof(like)
-    total = (total if aval.dtype.kind == "c" else total.real).astype(aval.dtype)
-    return jax.sharding.reshard(total, aval.sharding) if aval.sharding.mesh.explicit_axes else total
+    """The sum of `terms`, with the dtype and the sharding of `like`."""
+    total = sum(terms[1:], terms[0])
+    aval = jax.typeof(like)
+    if aval.dtype.kind != "c":
+        total = total.real
+    total = total.astype(aval.dtype)
+    if not aval.sharding.mesh.explicit_axes:
+        return total
+    return jax.sharding.reshard(total, aval.sharding)
 
 
 def _times(a: jax.Array, b: jax.Array, axes: int) -> jax.Array:
     dtype = jnp.promote_types(a.dtype, b.dtype)
-    a, b = (_replicated(x).astype(dtype) for x in (a, b))
+    a = _replicated(a).astype(dtype)
+    b = _replicated(b).astype(dtype)
     return jnp.tensordot(a, b, axes, precision=jax.lax.Precision.HIGHEST)
 
 
@@ -65,17 +78,17 @@ def jvp(
     """The results of a `value` or a `dense` call, and their tangents."""
 
     def one(*args: jax.Array) -> tuple[Arrays, list[jax.Array | None]]:
-        primals, given = (
-            args[: len(call.in_types)],
-            list(zip(active_in, args[len(call.in_types) :])),
-        )
-        found = _levels(call, primals, call.order + 1, sorted({*call.active_in, *active_in}))
-        return [found[key] for key in call.levels], [
-            _total([_times(found[*key, i], x, x.ndim) for i, x in given], found[key])
-            if key[0] in call.inexact_outputs
-            else None
-            for key in call.levels
-        ]
+        count = len(call.in_types)
+        given = list(zip(active_in, args[count:]))
+        found = _levels(call, args[:count], call.order + 1, sorted({*call.active_in, *active_in}))
+        out_tangents: list[jax.Array | None] = []
+        for key in call.levels:
+            if key[0] in call.inexact_outputs:
+                terms = [_times(found[*key, i], x, x.ndim) for i, x in given]
+                out_tangents.append(_total(terms, found[key]))
+            else:
+                out_tangents.append(None)
+        return [found[key] for key in call.levels], out_tangents
 
     return _over_batch(one, call, [*range(len(primals)), *active_in])(*primals, *tangents)
 
@@ -84,20 +97,44 @@ def in_jax(call: Call, *operands: jax.Array) -> Arrays:
     """What a `joint`, `tangent` or `cotangent` call computes, in a form with a derivative."""
 
     def one(*args: jax.Array) -> Arrays:
-        primals, linear = args[: len(call.in_types)], args[len(call.in_types) :]
+        count = len(call.in_types)
+        primals, linear = args[:count], args[count:]
         found = _levels(call, primals, 1, call.active_in)
         if call.kind == "cotangent":
-            given = list(zip(call.active_out, linear))
-            terms = {i: [_times(x, found[o, i], x.ndim) for o, x in given] for i in call.active_in}
-            return [_total(terms[i], primals[i]) for i in call.active_in]
-        given = list(zip(call.active_in, linear))
+            return _cotangents(call, found, primals, linear)
         outputs = [found[(o,)] for o in range(len(call.out_types))]
-        terms = {o: [_times(found[o, i], x, x.ndim) for i, x in given] for o in call.active_out}
-        tangents = [_total(terms[o], outputs[o]) for o in call.active_out]
-        return [*outputs, *tangents] if call.kind == "joint" else tangents
+        tangents = _tangents(call, found, outputs, linear)
+        if call.kind == "joint":
+            return [*outputs, *tangents]
+        return tangents
 
-    first, _handle, rest = call.split(range(len(operands)))
-    results = _over_batch(one, call, [*first, *rest])(*(operands[i] for i in (*first, *rest)))
-    summed = ([call.is_summed(n, axis) for axis in call.batch] for n in range(len(results)))
-    axes = (tuple(i for i, is_summed in enumerate(flags) if is_summed) for flags in summed)
-    return [x.sum(some) if some else x for x, some in zip(results, axes)]
+    primal_places, _handle, linear_places = call.split(range(len(operands)))
+    places = [*primal_places, *linear_places]
+    results = _over_batch(one, call, places)(*(operands[i] for i in places))
+    return [_summed(call, index, result) for index, result in enumerate(results)]
+
+
+def _cotangents(call: Call, found: dict[Any, Any], primals: Arrays, cotangents: Arrays) -> Arrays:
+    """The cotangents of the active primals, given the blocks of the Jacobian in `found`."""
+    given = list(zip(call.active_out, cotangents))
+    terms = {}
+    for i in call.active_in:
+        terms[i] = [_times(x, found[o, i], x.ndim) for o, x in given]
+    return [_total(terms[i], primals[i]) for i in call.active_in]
+
+
+def _tangents(call: Call, found: dict[Any, Any], outputs: Arrays, tangents: Arrays) -> Arrays:
+    """The tangents of the active outputs, given the blocks of the Jacobian in `found`."""
+    given = list(zip(call.active_in, tangents))
+    terms = {}
+    for o in call.active_out:
+        terms[o] = [_times(found[o, i], x, x.ndim) for i, x in given]
+    return [_total(terms[o], outputs[o]) for o in call.active_out]
+
+
+def _summed(call: Call, index: int, result: jax.Array) -> jax.Array:
+    """`result`, summed over the axes of the batch that result `index` of `call` does not have."""
+    axes = tuple(i for i, axis in enumerate(call.batch) if call.is_summed(index, axis))
+    if not axes:
+        return result
+    return result.sum(axes)

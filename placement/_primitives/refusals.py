@@ -80,9 +80,12 @@ class Explaining:
             raise miscounted(sites_in([self._jaxpr], [effects.ORDERED]), cause) from error
 
     def _gradient_in_host_memory(self) -> PlacementError:
-        name, line = (self._owner.name, self._owner.line) if self._owner else ("progress", "")
+        if self._owner:
+            where = _source.describe(self._owner.name, self._owner.line)
+        else:
+            where = _source.describe("progress", "")
         return HostGradientError(
-            f"In the backward pass of {_source.describe(name, line)}, a gradient is in host memory "
+            f"In the backward pass of {where}, a gradient is in host memory "
             "where JAX must sum it on the device. That happens when a loop closes over an array in "
             "host memory. Fetch that with `to_device` before the loop, or pass a stack of weights "
             "as the loop's input."
@@ -90,7 +93,7 @@ class Explaining:
 
 
 def sites_in(jaxprs: Sequence[Jaxpr], kinds: Iterable[object]) -> list[Site]:
-    """The calls of Python bodies with one of those effects, at any depth."""
+    """The calls of Python bodies that have one of the effects in `kinds`, at any depth."""
     eqns = _jaxprs.walk(eqn for jaxpr in jaxprs for eqn in jaxpr.eqns)
     calls = [eqn for eqn in eqns if "call" in eqn.params and not eqn.effects.isdisjoint(kinds)]
     bodies = [getattr(eqn.params["call"], "body", None) for eqn in calls]
@@ -98,18 +101,21 @@ def sites_in(jaxprs: Sequence[Jaxpr], kinds: Iterable[object]) -> list[Site]:
 
 
 def describe(sites: Sequence[Site]) -> str:
-    """The user_fun of a sentence about one of those effects."""
+    """The subject of a sentence that is about one of the effects at `sites`."""
     named = [
         _source.describe(body.name, _source.line_of(where) or body.line) for body, where in sites
     ]
     names = list(dict.fromkeys(named))
     if not names:
-        # It is in a function that JAX traced earlier, or in a hijax primitive, or it is JAX's own.
+        # No site is known if the effect is in a function that JAX traced earlier or in a hijax
+        # primitive, or if it is one of JAX's own.
         return "An effect or an `io_callback`"
     if len({body for body, _ in sites}) == 1:
         return f"The effect {names[0]}"
-    rest = " and others" if len(names) > _MOST_NAMED else ""
-    return f"One of the effects {', '.join(names[:_MOST_NAMED])}{rest}"
+    listed = ", ".join(names[:_MOST_NAMED])
+    if len(names) > _MOST_NAMED:
+        listed += " and others"
+    return f"One of the effects {listed}"
 
 
 def miscounted(sites: Sequence[Site], cause: str) -> PlacementError:

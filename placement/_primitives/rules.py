@@ -4,7 +4,8 @@ A JVP rule cannot always know whether its tangents will be transposed. So it emi
 and a separate `tangent` call, which runs the user's `jvp` if it is ever evaluated and transposes
 to the user's pullback otherwise. A missing rule is an error only then, so dead derivatives need
 none. Where reverse mode is certain, the `value` call runs `vjp` and keeps the pullback for later.
-Where it is certain that neither rule will run, `dense` takes over.
+Where it is certain that neither `jvp` nor `vjp` will run, the module `dense` makes the derivative
+from the body's Jacobian.
 """
 
 import dataclasses
@@ -36,12 +37,23 @@ def bind_python(call: Call, arrays: Sequence[Any]) -> Sequence[jax.Array]:
 
 
 def _shardings(operands: Sequence[ShapedArray]) -> Callable[[Shape], jax.NamedSharding | None]:
-    """For a shape in an explicit mesh, that of the first operand with it; otherwise replicated."""
+    """A function from the shape of a result to its sharding, which is `None` outside a mesh.
+
+    In an explicit mesh, a result is sharded like the first operand of the same shape. If there is
+    no such operand, it is replicated.
+    """
     meshes = [jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in operands)]
-    if (mesh := next((mesh for mesh in meshes if not mesh.empty), None)) is None:
+    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+    if mesh is None:
         return lambda _: None
     alike = {a.shape: a.sharding for a in reversed(operands) if a.sharding.mesh == mesh}
-    return lambda shape: alike.get(shape) or jax.NamedSharding(mesh, jax.P(*[None] * len(shape)))
+
+    def sharding_for(shape: Shape) -> jax.NamedSharding:
+        if shape in alike:
+            return alike[shape]
+        return jax.NamedSharding(mesh, jax.P(*[None] * len(shape)))
+
+    return sharding_for
 
 
 @python_p.def_effectful_abstract_eval
@@ -50,14 +62,17 @@ def _abstract_eval(*avals: ShapedArray, call: Call) -> tuple[list[ShapedArray], 
     if call.body.effect:
         # Each shard makes its own call, and a body with state answers each differently.
         varying |= tracing.manual_axes_if_tracked()
-    primals, kind = call.split(avals)[0], jax.sharding.ManualAxisType(varying=varying)
-    outs, like_a_primal = [], _shardings(primals)
+    primals, _, _ = call.split(avals)
+    kind = jax.sharding.ManualAxisType(varying=varying)
+    like_a_primal = _shardings(primals)
+    outs = []
     for i, declared in enumerate(call.result_types):
         shape = call.result_batch(i) + declared.shape
-        is_cotangent = call.kind == "cotangent"
-        sharding = (_shardings([primals[call.active_in[i]]]) if is_cotangent else like_a_primal)(
-            shape
-        )
+        if call.kind == "cotangent":
+            like_its_primal = _shardings([primals[call.active_in[i]]])
+            sharding = like_its_primal(shape)
+        else:
+            sharding = like_a_primal(shape)
         outs.append(ShapedArray(shape, declared.dtype, sharding=sharding, manual_axis_type=kind))
     return outs, _EFFECTS[call.body.effect]
 
@@ -84,69 +99,134 @@ def _jvp(
 ) -> Any:
     if call.kind not in ("value", "dense"):
         return _jvp_of_derivative(operands, tangents, call)
-    body, active_in, active_out = call.body, tracing.nonzero(tangents), call.inexact_outputs
-    if body.effect or not active_in or not active_out:
+    active_in = tracing.nonzero(tangents)
+    active_out = call.inexact_outputs
+    if call.body.effect or not active_in or not active_out:
         outs = python_p.bind(*operands, call=call)
         return outs, [tracing.zero_tangent(out) for out in outs]
+
     present = [tangents[i] for i in active_in]
     may_transpose = any(isinstance(tangent, jax.core.Tracer) for tangent in present)
-    own_rule = body.vjp if reverse else body.jvp or (may_transpose and body.vjp)
-    if call.kind == "dense" or (not own_rule and not call.handle and call.covers(active_in)):
-        outs, found = dense.jvp(call, operands, active_in, present)
-        return outs, [tracing.zero_tangent(x) if t is None else t for x, t in zip(outs, found)]
-    primals, count = range(len(operands)), len(call.out_types)
-    active = {"active_in": active_in, "active_out": active_out}
-    if call.handle or may_transpose or not body.jvp:
-        saves, value = call.handle or (reverse and body.vjp is not None), call
-        if saves and not call.handle:
-            value = dataclasses.replace(call, handle=True, active_in=active_in)
-            value = value.summing(active_in, call, active_in)
-        outs = python_p.bind(*operands, call=value)
-        sources = [*primals, *[None] * saves, *active_in]
-        linear = call.with_operands(sources, kind="tangent", handle=saves, **active)
-        results = python_p.bind(*operands, *outs[count:], *present, call=linear)
-        outs = outs[: count + call.handle]
+    if _takes_dense_rule(call, active_in, reverse, may_transpose):
+        outs, results = dense.jvp(call, operands, active_in, present)
+        found = {i: tangent for i, tangent in enumerate(results) if tangent is not None}
+        return outs, _tangents_of(outs, found)
+    if call.handle or may_transpose or not call.body.jvp:
+        outs, results = _value_and_tangent_calls(call, operands, active_in, present, reverse)
     else:
-        joint = call.with_operands([*primals, *active_in], kind="joint", **active)
-        results = python_p.bind(*operands, *present, call=joint)
-        outs, results = results[:count], results[count:]
-    found = dict(zip(active_out, results))
-    return outs, [
-        found[i] if i in found else tracing.zero_tangent(out) for i, out in enumerate(outs)
-    ]
+        outs, results = _joint_call(call, operands, active_in, present)
+    return outs, _tangents_of(outs, dict(zip(active_out, results)))
+
+
+def _takes_dense_rule(
+    call: Call, active_in: Sequence[int], reverse: bool, may_transpose: bool
+) -> bool:
+    """Whether the derivative comes from the body's Jacobian, and not from its `jvp` or `vjp`."""
+    if call.kind == "dense":
+        return True
+    if reverse:
+        has_own_rule = bool(call.body.vjp)
+    else:
+        has_own_rule = bool(call.body.jvp) or (may_transpose and bool(call.body.vjp))
+    return not has_own_rule and not call.handle and call.covers(active_in)
+
+
+def _value_and_tangent_calls(
+    call: Call,
+    operands: Sequence[Any],
+    active_in: tuple[int, ...],
+    tangents: Sequence[Any],
+    reverse: bool,
+) -> tuple[Sequence[Any], Sequence[Any]]:
+    """The results of `call`, and their tangents from a separate call that JAX can transpose."""
+    adds_handle = not call.handle and reverse and call.body.vjp is not None
+    has_handle = call.handle or adds_handle
+    value = call
+    if adds_handle:
+        value = dataclasses.replace(call, handle=True, active_in=active_in)
+        value = value.summing(active_in, call, active_in)
+    outs = python_p.bind(*operands, call=value)
+    count = len(call.out_types)
+    outputs, handle = outs[:count], outs[count:]
+
+    sources: list[int | None] = list(range(len(operands)))
+    if has_handle:
+        sources.append(None)  # The handle has every axis of the batch.
+    sources.extend(active_in)
+    linear = call.with_operands(
+        sources,
+        kind="tangent",
+        handle=has_handle,
+        active_in=active_in,
+        active_out=call.inexact_outputs,
+    )
+    out_tangents = python_p.bind(*operands, *handle, *tangents, call=linear)
+    if call.handle:
+        return outs, out_tangents
+    return outputs, out_tangents
+
+
+def _joint_call(
+    call: Call, operands: Sequence[Any], active_in: tuple[int, ...], tangents: Sequence[Any]
+) -> tuple[Sequence[Any], Sequence[Any]]:
+    """The results of `call` and their tangents, from one call of the body's `jvp`."""
+    sources = [*range(len(operands)), *active_in]
+    joint = call.with_operands(
+        sources, kind="joint", active_in=active_in, active_out=call.inexact_outputs
+    )
+    results = python_p.bind(*operands, *tangents, call=joint)
+    count = len(call.out_types)
+    return results[:count], results[count:]
+
+
+def _tangents_of(outs: Sequence[Any], found: dict[int, Any]) -> list[Any]:
+    """A tangent for each of `outs`: the one that `found` has at its position, or else zero."""
+    return [found[i] if i in found else tracing.zero_tangent(out) for i, out in enumerate(outs)]
 
 
 def _jvp_of_derivative(operands: Sequence[Any], tangents: Sequence[Any], call: Call) -> Any:
     primals, handle, _ = call.split(operands)
     of_primals, _, of_linear = call.split(tangents)
     if not tracing.nonzero(of_primals) and call.kind != "joint":
-        outs, linear = python_p.bind(*operands, call=call), map(ad.instantiate_zeros, of_linear)
+        # The call is linear in the operands that have tangents, so it is its own derivative.
+        outs = python_p.bind(*operands, call=call)
+        linear = map(ad.instantiate_zeros, of_linear)
         return outs, python_p.bind(*primals, *handle, *linear, call=call)
     if call.body.dense_order < 2:
         raise call.error(NO_SECOND_DERIVATIVE, _source.current_line())
-    outs, active = python_p.bind(*operands, call=call), tracing.nonzero(tangents)
+    outs = python_p.bind(*operands, call=call)
+    active = tracing.nonzero(tangents)
 
     def in_jax(*some: jax.Array) -> Sequence[jax.Array]:
-        given = dict(zip(active, some))
-        return dense.in_jax(call, *{**dict(enumerate(operands)), **given}.values())
+        args = list(operands)
+        for i, x in zip(active, some):
+            args[i] = x
+        return dense.in_jax(call, *args)
 
-    return outs, jax.jvp(in_jax, [operands[i] for i in active], [tangents[i] for i in active])[1]
+    _, out_tangents = jax.jvp(in_jax, [operands[i] for i in active], [tangents[i] for i in active])
+    return outs, out_tangents
 
 
 def _sum_unmapped(cotangent: jax.Array, call: Call, operand: int) -> jax.Array:
     axes = tuple(i for i, axis in enumerate(call.batch) if not axis.mapped[operand])
-    return cotangent.sum(axes) if axes else cotangent
+    if not axes:
+        return cotangent
+    return cotangent.sum(axes)
 
 
 def _transposed(call: Call, wanted: Sequence[int], present: Sequence[int], **changes: Any) -> Call:
     """The call from the cotangents of the `present` results to those of the `wanted` operands."""
-    fixed = len(call.in_types) + (call.handle and call.kind != "value")
-    batch = tuple(
-        Axis(axis.size, (*axis.mapped[:fixed], *(not call.is_summed(i, axis) for i in present)))
-        for axis in call.batch
-    )
-    new = dataclasses.replace(call, batch=batch, **changes)
-    return new.summing(new.active_in, call, wanted) if new.kind == "cotangent" else new
+    fixed = len(call.in_types)
+    if call.handle and call.kind != "value":
+        fixed += 1  # The handle is an operand too.
+    batch = []
+    for axis in call.batch:
+        of_cotangents = [not call.is_summed(i, axis) for i in present]
+        batch.append(Axis(axis.size, (*axis.mapped[:fixed], *of_cotangents)))
+    new = dataclasses.replace(call, batch=tuple(batch), **changes)
+    if new.kind == "cotangent":
+        return new.summing(new.active_in, call, wanted)
+    return new
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Any]:
@@ -162,7 +242,9 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[An
         # A `custom_jvp` rule applied the body to a tangent, so the body is linear in it and has
         # the same pullback everywhere.
         wanted = tuple(i for i, x in enumerate(primals) if ad.is_undefined_primal(x))
-        primals = [ad.zeros_like_aval(x.aval) if i in wanted else x for i, x in enumerate(primals)]
+        primals = list(primals)
+        for i in wanted:
+            primals[i] = ad.zeros_like_aval(primals[i].aval)
         changes = {"kind": "cotangent", "handle": False, "active_in": wanted, "active_out": present}
     else:
         wanted = tuple(range(fixed, len(operands)))
@@ -174,14 +256,18 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[An
         else:
             changes = {"kind": "tangent", "active_in": tuple(call.active_in[i] for i in present)}
     results: list[Any] = [None] * len(operands)
-    if present:
-        transposed = _transposed(call, wanted, present, **changes)
-        transposed.require_rule(_source.current_line())
-        outs = python_p.bind(*primals, *handle, *(cotangents[i] for i in present), call=transposed)
-        for i, out in zip(wanted, outs):
-            if ad.is_undefined_primal(operands[i]):
-                is_summed = transposed.kind == "cotangent"
-                results[i] = out if is_summed else _sum_unmapped(out, call, i)
+    if not present:
+        return results
+    transposed = _transposed(call, wanted, present, **changes)
+    transposed.require_rule(_source.current_line())
+    outs = python_p.bind(*primals, *handle, *(cotangents[i] for i in present), call=transposed)
+    for i, out in zip(wanted, outs):
+        if not ad.is_undefined_primal(operands[i]):
+            continue
+        if transposed.kind == "cotangent":
+            results[i] = out  # Such a call sums over the batch by itself.
+        else:
+            results[i] = _sum_unmapped(out, call, i)
     return results
 
 

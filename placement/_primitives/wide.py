@@ -31,7 +31,8 @@ class _Source:
 
 
 wide_p = _jaxprs.primitive("x64")  # Parameters `source`, and `call_jaxpr`, which is what runs.
-equations.CALLS[wide_p.name], equations.RULES[wide_p.name] = "call_jaxpr", {"source"}
+equations.CALLS[wide_p.name] = "call_jaxpr"
+equations.RULES[wide_p.name] = {"source"}
 
 
 @wide_p.def_abstract_eval
@@ -46,14 +47,18 @@ _NARROWER = {"float64": "float32", "complex128": "complex64", "int64": "int32", 
 
 def widened(x: jax.Array) -> jax.Array:
     # A Python integer that a jit has traced stands for one of the default width.
-    is_number = x.dtype == jnp.int32 and jax.typeof(x).weak_type
-    dtype = "int64" if is_number else _WIDER.get(x.dtype.name)
-    return x.astype(dtype) if dtype else x
+    if x.dtype == jnp.int32 and jax.typeof(x).weak_type:
+        return x.astype("int64")
+    if x.dtype.name in _WIDER:
+        return x.astype(_WIDER[x.dtype.name])
+    return x
 
 
 def narrowed(x: Any) -> jax.Array:
     x = jnp.asarray(x)
-    return x.astype(dtype) if (dtype := _NARROWER.get(x.dtype.name)) else x
+    if x.dtype.name in _NARROWER:
+        return x.astype(_NARROWER[x.dtype.name])
+    return x
 
 
 def bind(
@@ -67,7 +72,8 @@ def bind(
     def is_operand(x: object) -> bool:
         return isinstance(x, jax.Array) and not tracing.is_wide(jax.typeof(x))
 
-    # Inside, nothing is said to vary between shards, or a derivative would put a `psum` there.
+    # Inside the equation, no type says that it varies between shards. Otherwise a derivative would
+    # put a `psum` there.
     avals = [tracing.varying_along(jax.typeof(x), frozenset()) for x in args]
     with wrappers.in_64_bits(), tracing.untracked():
         source, closed_over = tracing.lift_consts(tracing.trace(fun, avals, *origin), is_operand)
@@ -81,7 +87,11 @@ def bind(
 
 
 def _by_variation(source: Jaxpr, jaxpr: Jaxpr, operands: Sequence[Any]) -> list[jax.Array]:
-    """One equation for the results that vary along each set of axes, on operands that all do."""
+    """Bind `source` in parts, since its operands vary between shards along different mesh axes.
+
+    The results are grouped by the axes that they vary along. Each group gets one equation, whose
+    operands are all made to vary along those axes.
+    """
     groups: dict[frozenset[str], dict[int, list[int]]] = {}
     for result in range(len(jaxpr.outvars)):
         used = tracing.inputs_of_result(jaxpr, result)
@@ -98,7 +108,9 @@ def _by_variation(source: Jaxpr, jaxpr: Jaxpr, operands: Sequence[Any]) -> list[
 
         return bind(some, tracing.vary_alike([operands[i] for i in sorted(used)]))
 
-    found = {i: x for group in groups.values() for i, x in zip(group, compute(group))}
+    found: dict[int, jax.Array] = {}
+    for group in groups.values():
+        found.update(zip(group, compute(group)))
     return [found[i] for i in sorted(found)]
 
 
@@ -112,18 +124,26 @@ def _with(jaxpr: Jaxpr, fixed: dict[int, Any], others: Sequence[Any]) -> list[An
 def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, call_jaxpr: Jaxpr, source: _Source
 ) -> Any:
-    active, moving = tracing.nonzero(tangents), []
+    active = tracing.nonzero(tangents)
+    moving: list[int] = []  # The results that have a tangent. Tracing `linear` fills this in.
 
     def of_active(primals: Sequence[jax.Array]) -> tuple[Callable[..., Any], tuple[jax.Array, ...]]:
+        """The code as a function of the active primals alone, and those primals."""
         fixed = {i: x for i, x in enumerate(primals) if i not in active}
-        return lambda *some: _with(source.jaxpr, fixed, some), tuple(primals[i] for i in active)
+
+        def fun(*some: jax.Array) -> list[Any]:
+            return _with(source.jaxpr, fixed, some)
+
+        return fun, tuple(primals[i] for i in active)
 
     def forward(*primals: jax.Array) -> list[jax.Array]:
         fun, some = of_active(primals)
         return jax.linearize(fun, *some)[0]
 
     def linear(*args: jax.Array) -> list[jax.Array]:
-        results, found = jax.jvp(*of_active(args[: len(tangents)]), args[len(tangents) :])
+        count = len(tangents)
+        fun, some = of_active(args[:count])
+        results, found = jax.jvp(fun, some, args[count:])
         moving[:] = [i for i, x in enumerate(results) if jnp.issubdtype(x.dtype, jnp.inexact)]
         return [found[i] for i in moving]
 
@@ -133,8 +153,10 @@ def _jvp(
         outs = bind(forward, primals)
     else:
         outs = wide_p.bind(*primals, call_jaxpr=call_jaxpr, source=source)
-    results = bind(linear, [*primals, *(tangents[i] for i in active)]) if active else ()
-    found = dict(zip(moving, results))
+    found = {}
+    if active:
+        results = bind(linear, [*primals, *(tangents[i] for i in active)])
+        found = dict(zip(moving, results))
     return outs, [found[i] if i in found else tracing.zero_tangent(x) for i, x in enumerate(outs)]
 
 
@@ -153,9 +175,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, source: _Source, **_: 
 
     if not present:
         return [None] * len(operands)
-    results = iter(
-        bind(backward, [*(operands[i] for i in known), *(cotangents[i] for i in present)])
-    )
+    args = [operands[i] for i in known] + [cotangents[i] for i in present]
+    results = iter(bind(backward, args))
     return [None if i in known else next(results) for i in range(len(operands))]
 
 
