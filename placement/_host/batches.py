@@ -12,7 +12,7 @@ import numpy as np
 from placement._compat import tracing
 from placement._host.bodies import Call
 
-# For each axis of a batch, one place on it, or all of it.
+# A place in a batch. For each axis, it has either one position or a slice of the whole axis.
 Index = tuple[int | slice, ...]
 _ALL = slice(None)
 
@@ -20,57 +20,81 @@ _ALL = slice(None)
 class Batch:
     """How the host goes through the batch of a call.
 
-    One pullback can serve several cotangents, so an axis that only those have gets an inner loop.
+    Each axis is of one of three kinds. An axis that only the cotangents have is *inner*: it gets an
+    inner loop, because one pullback can serve all of those cotangents. Any other axis is *whole* if
+    the body is vectorized and so takes it at once, or else *outer*, with an outer loop.
 
     Attributes:
-        shape: That of the axes which a vectorized body gets whole.
-        outer: How many different primals it loops over.
+        shape: The sizes of the whole axes.
+        outer: How many different primals the outer loop goes through.
         inner: How many cotangents each of those has.
     """
 
     def __init__(self, call: Call) -> None:
+        self._call = call
         linear = call.kind == "cotangent"
-        self._call, fixed = call, len(call.in_types) + call.handle
+        fixed = len(call.in_types)  # The number of operands before the cotangents.
+        if call.handle:
+            fixed += 1
         self._inner = [linear and not any(axis.mapped[:fixed]) for axis in call.batch]
         self._whole = [bool(call.body.vectorized) and not inner for inner in self._inner]
         self._outer = [not (inner or whole) for inner, whole in zip(self._inner, self._whole)]
-        self.shape = tuple(itertools.compress(call.batch_shape, self._whole))
-        self.outer, self.inner = (
-            math.prod(itertools.compress(call.batch_shape, chosen))
-            for chosen in (self._outer, self._inner)
-        )
+        sizes = call.batch_shape
+        self.shape = tuple(itertools.compress(sizes, self._whole))
+        self.outer = math.prod(itertools.compress(sizes, self._outer))
+        self.inner = math.prod(itertools.compress(sizes, self._inner))
 
     def places(self) -> Iterator[Index]:
         """The places of the outer loop."""
-        pairs = zip(self._call.batch, self._outer)
-        return itertools.product(*(range(axis.size) if is_ else [_ALL] for axis, is_ in pairs))
+        choices = []
+        for axis, is_outer in zip(self._call.batch, self._outer):
+            if is_outer:
+                choices.append(range(axis.size))
+            else:
+                choices.append([_ALL])
+        return itertools.product(*choices)
 
     def within(self, place: Index) -> Iterator[Index]:
-        """The places of the inner loop, at one of the outer."""
-        rows = zip(self._call.batch, self._inner, place)
-        return itertools.product(*(range(axis.size) if is_ else [at] for axis, is_, at in rows))
+        """The places of the inner loop, at one place of the outer loop."""
+        choices = []
+        for axis, is_inner, at in zip(self._call.batch, self._inner, place):
+            if is_inner:
+                choices.append(range(axis.size))
+            else:
+                choices.append([at])
+        return itertools.product(*choices)
 
     def pick(
         self, operands: Sequence[np.ndarray], which: Iterable[int], at: Index
     ) -> list[np.ndarray]:
-        """Those operands at one place, as arrays that the user's code may change and keep."""
+        """The operands `which` at one place, as arrays that the user's code may change and keep."""
         return [self._pick(operands[i], i, at) for i in which]
 
     def _pick(self, operand: np.ndarray, i: int, at: Index) -> np.ndarray:
-        call, index, sizes, is_shared = self._call, [], [], False
+        call = self._call
+        index = []
+        sizes = []  # The sizes that the result has on the whole axes.
+        is_shared = False  # Whether other places read the same part of the operand.
         for axis, place, is_whole, is_outer in zip(call.batch, at, self._whole, self._outer):
             if axis.mapped[i]:
                 index.append(place)
-                sizes += [axis.size] * is_whole
+                if is_whole:
+                    sizes.append(axis.size)
             elif is_whole:
                 index.append(None)
-                sizes.append(1 if call.stays_shared(i, axis) else axis.size)
-            else:
-                is_shared |= is_outer or place != _ALL
+                if call.stays_shared(i, axis):
+                    sizes.append(1)
+                else:
+                    sizes.append(axis.size)
+            elif is_outer or place != _ALL:
+                is_shared = True
         piece = operand[*index, ...]
-        if (shape := (*sizes, *piece.shape[len(sizes) :])) != piece.shape:
+        shape = (*sizes, *piece.shape[len(sizes) :])
+        if shape != piece.shape:
             return np.broadcast_to(piece, shape).copy()
-        return piece.copy() if is_shared else piece
+        if is_shared:
+            return piece.copy()
+        return piece
 
     def columns(self, operands: Sequence[np.ndarray]) -> list[Iterable[np.ndarray]]:
         """Each operand at every place. No axis may be whole or inner."""
@@ -88,34 +112,44 @@ class Batch:
 
 
 def stored_types(call: Call) -> list[jax.core.ShapedArray]:
-    """The arrays that hold the results of one element."""
+    """The types of the arrays that hold the results of one element."""
     return [tracing.physical(jax.core.ShapedArray(t.shape, t.dtype)) for t in call.result_types]
 
 
 class Collector:
-    """The cotangents of one run of a call. Any thread may `put` those of a place."""
+    """Collects the cotangents of one run of a call. Any thread may `put` those of one place."""
 
     def __init__(self, call: Call, types: Sequence[jax.core.ShapedArray]) -> None:
-        self._call, self._types = call, types
-        self._summed = [[call.is_summed(i, axis) for axis in call.batch] for i in range(len(types))]
-        self._outs = [
-            np.zeros(
-                call.result_batch(i) + aval.shape,
-                jnp.promote_types(aval.dtype, np.float32) if any(summed) else aval.dtype,
-            )
-            for i, (aval, summed) in enumerate(zip(types, self._summed))
-        ]
-        # Terms are added in the order of their places, so that no sum depends on the threads.
-        self._lock, self._next, self._early = threading.Lock(), 0, dict[int, list[tuple]]()
+        self._call = call
+        self._types = types
+        self._summed: list[list[bool]] = []  # For each result, which axes it is summed over.
+        self._outs: list[np.ndarray] = []
+        for i, aval in enumerate(types):
+            summed = [call.is_summed(i, axis) for axis in call.batch]
+            dtype = aval.dtype
+            if any(summed):
+                dtype = jnp.promote_types(dtype, np.float32)
+            self._summed.append(summed)
+            self._outs.append(np.zeros(call.result_batch(i) + aval.shape, dtype))
+        # Terms are added in the order of their places, so that no sum depends on the timing of the
+        # threads. Terms that arrive before their turn wait in `_early`.
+        self._lock = threading.Lock()
+        self._next = 0
+        self._early: dict[int, list[tuple]] = {}
 
     def put(self, number: int, at: Index, values: Sequence[np.ndarray]) -> None:
         terms = []
         for out, summed, value in zip(self._outs, self._summed, values):
-            target = out[*(place for place, is_summed in zip(at, summed) if not is_summed), ...]
+            kept = [place for place, is_summed in zip(at, summed) if not is_summed]
+            target = out[*kept, ...]
+            # The leading axes of `value` are the whole axes of the batch.
             whole = [is_summed for place, is_summed in zip(at, summed) if place == _ALL]
-            if axes := tuple(n for n, is_summed in enumerate(whole) if is_summed):
-                is_done = all(value.shape[n] == 1 for n in axes)
-                value = value.squeeze(axes) if is_done else value.sum(axes, out.dtype)
+            axes = tuple(n for n, is_summed in enumerate(whole) if is_summed)
+            if axes:
+                if all(value.shape[n] == 1 for n in axes):
+                    value = value.squeeze(axes)  # There is nothing left to sum.
+                else:
+                    value = value.sum(axes, out.dtype)
             if value.shape != target.shape:
                 raise self._call.error(
                     "gave a cotangent that is summed over the batch, where each element needs its "
@@ -130,8 +164,10 @@ class Collector:
 
     def _add(self, number: int, terms: list[tuple]) -> None:
         with self._lock:
-            is_next = number == self._next
-            self._early[number] = terms if is_next else [(to, x.copy()) for to, x in terms]
+            if number != self._next:
+                # These terms have to wait, and the user's code may reuse its arrays meanwhile.
+                terms = [(target, value.copy()) for target, value in terms]
+            self._early[number] = terms
             while self._next in self._early:
                 for target, value in self._early.pop(self._next):
                     target += value

@@ -38,8 +38,9 @@ class Body(BodyOptions, RuleOptions):
 
     Attributes:
         line: Where the mark was applied.
-        effect: `None` for a function of its arguments.
-        close_bars: Set if it draws progress bars. It closes those that a failed call left open.
+        effect: The kind of effect, or `None` for a pure function of its arguments.
+        close_bars: For a body that draws progress bars, a function that closes the bars that a
+            failed call left open.
     """
 
     fun: Callable[..., Any]
@@ -56,7 +57,11 @@ class Body(BodyOptions, RuleOptions):
     @property
     def dense_order(self) -> int:
         """The highest derivative that it has in dense form."""
-        return 2 if self.hessian is not None else int(self.jacobian is not None)
+        if self.hessian is not None:
+            return 2
+        if self.jacobian is not None:
+            return 1
+        return 0
 
 
 @dataclass(frozen=True)
@@ -89,14 +94,15 @@ class Call:
     Attributes:
         arguments: The pair `(args, kwargs)` without its arrays, which are the primals.
         result_tree: The declared structure. `None` if whatever the body returns is ignored.
-        settings: The caller's, which the body sees on whatever thread it runs.
+        settings: The caller's settings, which the body sees on whatever thread it runs.
         handle: Whether the optional handle of a stored pullback is present.
         order: The highest derivative among the results of a `dense` call.
         active_in: Which primals have a tangent or a cotangent.
-        active_out: Which outputs have one.
-        batch: The enclosing `vmap`s, outermost first. A result has in front those that it is not
-            summed over.
-        watched: The primals to which a write is plainly meant to reach the caller.
+        active_out: Which outputs have a tangent or a cotangent.
+        batch: The enclosing `vmap`s, outermost first. The leading axes of a result are those of
+            them that it is not summed over.
+        watched: The primals that the caller plainly expects the body to change in place. The body
+            gets copies, so a write to one of them gives a warning.
     """
 
     body: Body
@@ -114,7 +120,9 @@ class Call:
     watched: tuple[int, ...] = ()
 
     def __repr__(self) -> str:
-        return self.body.name if self.kind == "value" else f"{self.body.name}:{self.kind}"
+        if self.kind == "value":
+            return self.body.name
+        return f"{self.body.name}:{self.kind}"
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -152,14 +160,19 @@ class Call:
         )
 
     def blocks(self, order: int) -> list[tuple[int, ...]]:
-        """The blocks of a dense derivative: for each, an output and the primals that it is by."""
+        """The blocks of the dense derivative of this order.
+
+        Each is the index of an output, then those of the primals that it is differentiated by.
+        """
         return list(itertools.product(self.active_out, *[self.active_in] * order))
 
     @property
     def levels(self) -> list[tuple[int, ...]]:
         """The outputs and the blocks that a `dense` call returns."""
-        blocks = (block for order in range(self.order) for block in self.blocks(order + 1))
-        return [*((i,) for i in range(len(self.out_types))), *blocks]
+        levels: list[tuple[int, ...]] = [(i,) for i in range(len(self.out_types))]
+        for order in range(1, self.order + 1):
+            levels += self.blocks(order)
+        return levels
 
     def block_type(self, output: int, *primals: int) -> Type:
         types = [self.out_types[output], *(self.in_types[i] for i in primals)]
@@ -171,12 +184,14 @@ class Call:
     @property
     def covered(self) -> tuple[PyTreeDef, list[int]]:
         """The structure of the arguments that `argnums` names, and the slots of their leaves."""
-        positional, argnums = self.arguments.tree.children()[0], self.body.argnums
+        argnums = self.body.argnums
+        positional = self.arguments.tree.children()[0]
         slots = positional.unflatten(range(positional.num_leaves))
         try:
-            chosen = (
-                slots[argnums] if isinstance(argnums, int) else tuple(slots[i] for i in argnums)
-            )
+            if isinstance(argnums, int):
+                chosen = slots[argnums]
+            else:
+                chosen = tuple(slots[i] for i in argnums)
         except IndexError:
             raise self.error(
                 f"has `argnums={argnums}`, but got {len(slots)} positional arguments. Pass those "
@@ -186,44 +201,58 @@ class Call:
 
     def covers(self, primals: Sequence[int]) -> bool:
         """Whether the dense rules give derivatives by these primals."""
-        slots = self.covered[1] if self.body.dense_order else ()
+        slots: Sequence[int] = ()
+        if self.body.dense_order:
+            _, slots = self.covered
         return all(self.arguments.slots[i] in slots for i in primals)
 
     @property
     def result_types(self) -> tuple[Type, ...]:
         if self.kind == "dense":
             return tuple(itertools.starmap(self.block_type, self.levels))
-        tangents = tuple(self.out_types[i] for i in self.active_out)
         if self.kind == "value":
-            words = 3 + 2 * len(self.inexact_outputs)  # As `pullbacks` lays them out.
-            return (*self.out_types, Type((words,), np.uint32)) if self.handle else self.out_types
+            if not self.handle:
+                return self.out_types
+            words = 3 + 2 * len(self.inexact_outputs)  # `pullbacks.py` describes the layout.
+            return (*self.out_types, Type((words,), np.uint32))
         if self.kind == "cotangent":
             return tuple(self.in_types[i] for i in self.active_in)
-        return tangents if self.kind == "tangent" else self.out_types + tangents
+        tangents = tuple(self.out_types[i] for i in self.active_out)
+        if self.kind == "tangent":
+            return tangents
+        return self.out_types + tangents
 
     def split(self, operands: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
         """The primals, the handle if there is one, and the tangents or cotangents."""
         count = len(self.in_types)
-        end = count + (self.handle and self.kind != "value")
+        end = count
+        if self.handle and self.kind != "value":
+            end += 1
         return operands[:count], operands[count:end], operands[end:]
 
     def with_operands(self, sources: Sequence[int | None], **changes: Any) -> Self:
-        """A related call whose operands are batched like those at `sources`, or fully if `None`."""
-        batch = tuple(
-            Axis(axis.size, tuple(source is None or axis.mapped[source] for source in sources))
-            for axis in self.batch
-        )
-        return dataclasses.replace(self, batch=batch, **changes)
+        """A copy of this call with `changes`, and with one operand for each of `sources`.
+
+        Each new operand is batched like the operand of this call that its source numbers. One whose
+        source is `None` has every axis of the batch.
+        """
+        batch = []
+        for axis in self.batch:
+            mapped = tuple(source is None or axis.mapped[source] for source in sources)
+            batch.append(Axis(axis.size, mapped))
+        return dataclasses.replace(self, batch=tuple(batch), **changes)
 
     def summing(self, primals: Sequence[int], like: "Call", operands: Sequence[int]) -> Self:
-        """This call, summing each of `primals` where `like` shares the matching operand."""
-        batch = tuple(
-            Axis(
-                a.size, a.mapped, frozenset(i for i, o in zip(primals, operands) if not b.mapped[o])
-            )
-            for a, b in zip(self.batch, like.batch)
-        )
-        return dataclasses.replace(self, batch=batch)
+        """A copy of this call that sums the cotangents of `primals` over some axes of the batch.
+
+        `operands` has, for each of `primals`, the matching operand of the call `like`. The sum is
+        over the axes that this operand does not have.
+        """
+        batch = []
+        for axis, other in zip(self.batch, like.batch):
+            summed = frozenset(i for i, match in zip(primals, operands) if not other.mapped[match])
+            batch.append(Axis(axis.size, axis.mapped, summed))
+        return dataclasses.replace(self, batch=tuple(batch))
 
     def error(self, problem: str, line: str = "") -> PlacementError:
         return PlacementError(
@@ -234,10 +263,14 @@ class Call:
         """Raise unless the body has the derivative rule that this call runs."""
         if self.kind == "value":
             return
-        is_reverse = self.kind == "cotangent"
-        has_own = self.kind != "dense" and (self.body.vjp if is_reverse else self.body.jvp)
-        if not has_own and not self.body.dense_order:
-            mode, rule = ("reverse", "vjp") if is_reverse else ("forward", "jvp")
+        if self.kind == "cotangent":
+            mode, rule = "reverse", "vjp"
+            own_rule = self.body.vjp
+        else:
+            mode, rule = "forward", "jvp"
+            own_rule = self.body.jvp
+        needs_dense = self.kind == "dense" or not own_rule
+        if needs_dense and not self.body.dense_order:
             raise self.error(
                 f"is differentiated in {mode} mode, but JAX cannot see into a Python body. Pass "
                 f'`{rule}=`, `jacobian=` or `jacobian="finite_difference"` to `on_host.python`, '
@@ -252,8 +285,10 @@ class Call:
                 "the positional ones. Pass that argument by position.",
                 line,
             )
-        if not has_own and (problem := self._dense_problem(max(self.order, 1))):
-            raise self.error(problem, line)
+        if needs_dense:
+            problem = self._dense_problem(max(self.order, 1))
+            if problem:
+                raise self.error(problem, line)
 
     def _dense_problem(self, order: int) -> str:
         if order > 2:
@@ -276,8 +311,9 @@ class Call:
             )
         size = sum(math.prod(self.block_type(*block).shape) for block in self.blocks(order))
         if size > DENSE_LIMIT:
+            matrix = "Jacobian" if order == 1 else "Hessian"
             return (
-                f"would need a dense {('Jacobian', 'Hessian')[order - 1]} of {size:,} values, and "
+                f"would need a dense {matrix} of {size:,} values, and "
                 f"the limit is {DENSE_LIMIT:,}. Pass `vjp=` or `jvp=`, which need no matrix."
             )
         return ""

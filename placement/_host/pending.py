@@ -29,14 +29,19 @@ _watched: dict[threading.Thread, Tokens] = {}
 def _latest_tokens() -> list[Token]:
     """The tokens of this thread's last programs with effects, whether those were ours or not."""
     tokens = Tokens()
-    latest, ordered = [*tokens.by_device.values()], tokens.by_effect.get(effects.ORDERED)
-    return latest if ordered is None else [*latest, ordered]
+    latest = [*tokens.by_device.values()]
+    ordered = tokens.by_effect.get(effects.ORDERED)
+    if ordered is not None:
+        latest.append(ordered)
+    return latest
 
 
 def settled_tokens() -> list[Token]:
     """Wait for this thread's programs with effects, log any failure, and return their tokens."""
-    tokens, settled = _latest_tokens(), getattr(_thread, "settled", ())
-    # Waiting even for a token that is ready costs a good part of a small call.
+    tokens = _latest_tokens()
+    settled = getattr(_thread, "settled", ())
+    # Waiting costs a good part of a small call, even for a token that is ready. So the wait is
+    # skipped if the tokens are the ones that this thread waited for last time.
     if tokens and (len(tokens) != len(settled) or any(map(operator.is_not, tokens, settled))):
         drop_failed_tokens(log=True)
         tokens = _thread.settled = _latest_tokens()
@@ -65,8 +70,9 @@ def own_tokens() -> list[Token]:
 
 
 def first_failure(tokens: list[Token]) -> Exception | None:
-    """Wait for all of `tokens`."""
-    return next(filter(None, [_failure_of(token) for token in tokens]), None)
+    """Wait for all of `tokens`, and return the error of the first one that failed, if any did."""
+    errors = [_failure_of(token) for token in tokens]
+    return next(filter(None, errors), None)
 
 
 def _is_ours(error: Exception) -> bool:
@@ -75,7 +81,8 @@ def _is_ours(error: Exception) -> bool:
 
 def drop_failed_tokens(log: bool = False) -> None:
     """Drop the tokens of this thread that failures of ours have spoilt."""
-    tokens, found = Tokens(), None
+    tokens = Tokens()
+    found = None
     for table in (tokens.by_effect, tokens.by_device):
         for key, token in list(table.items()):
             error = _failure_of(token)
@@ -96,7 +103,8 @@ def wait_for_ordered_effects() -> None:
 
 
 def _watch_this_thread() -> None:
-    # Not `Thread.is_alive`. Before Python 3.13, a Ctrl-C in that marks a live thread as ended.
+    # `Thread.is_alive` is not safe here: before Python 3.13, a Ctrl-C during that call marks a
+    # live thread as ended.
     alive = set(threading.enumerate())
     for thread, tokens in list(_watched.items()):
         if thread not in alive and all(map(effects.is_settled, tokens.by_effect.values())):
@@ -107,7 +115,7 @@ def _watch_this_thread() -> None:
 def watch(backend: object) -> None:
     """Note that programs on `backend` may call back."""
     _backends.add(backend)
-    jobs.reserve()  # At exit, a job waits for them.
+    jobs.reserve()  # At exit, a job waits for those programs, and it needs a worker.
     _watch_this_thread()
 
 
@@ -134,7 +142,7 @@ def wait_for_effects() -> None:
 def wait() -> None:
     """Wait for all that is queued on the watched backends. Its errors are not raised here."""
     if clients.current_depth():
-        return  # One of those programs is waiting for this very body.
+        return  # The caller is a Python body, and one of those programs is waiting for it.
     # A client keeps the order of each thread's programs, but not between threads.
     wait_for_effects()
     for backend in _backends.copy():

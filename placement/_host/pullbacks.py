@@ -39,17 +39,27 @@ _TOLERANCE = 1e-5
 class Store:
     """The pullbacks of one function.
 
-    It keeps those of up to `capacity` calls, and those that have been used are the first to go.
-    Most are used once, and a training loop must not pile them up. So a used one goes with the next
-    use of another, unless the capacity is `None`, an array holds its handle, or this function's
-    pullbacks have been seen to be used again.
+    It keeps the pullbacks of up to `capacity` calls. Beyond that, it drops the used ones first.
+
+    Most pullbacks are used once, and a training loop must not pile them up. So a used pullback is
+    also dropped as soon as another one is used. There are three exceptions: the capacity is `None`,
+    an array still holds its handle, or a pullback of this function has been asked for again after
+    it was dropped in this way.
+
+    `drop` can change the dictionaries at any moment, even while the lock is held. The other methods
+    therefore iterate over copies, and allow for a key that has vanished.
+
+    Attributes:
+        in_use: The serial numbers of the calls whose handles an array still holds.
     """
 
     def __init__(self, capacity: int | None) -> None:
-        self._capacity, self._lock = math.inf if capacity is None else capacity, threading.Lock()
+        self._capacity = math.inf if capacity is None else capacity
+        self._lock = threading.Lock()
         self._unused: dict[int, Entry] = {}
         self._spent: dict[int, Entry] = {}
         self._keeps_spent = capacity is None
+        # The serial numbers of the latest entries that were dropped because they had been used.
         self._let_go = collections.deque[int](maxlen=capacity or 0)
         self.in_use: set[int] = set()
 
@@ -62,11 +72,18 @@ class Store:
         """The entries that `handles` name. Those that are gone are empty, and can be refilled."""
         with self._lock:
             found = _serials_in(handles)
-            self._keeps_spent |= not found.isdisjoint(self._let_go)
-            taken = {n: self._unused.pop(n, None) or self._spent.pop(n, {}) for n in found}
-            for serial in () if self._keeps_spent else self._spent.copy().keys() - self.in_use:
-                self._spent.pop(serial, None)
-                self._let_go.append(serial)
+            if not found.isdisjoint(self._let_go):
+                self._keeps_spent = True
+            taken = {}
+            for serial in found:
+                entry = self._unused.pop(serial, None)
+                if not entry:
+                    entry = self._spent.pop(serial, {})
+                taken[serial] = entry
+            if not self._keeps_spent:
+                for serial in self._spent.copy().keys() - self.in_use:
+                    self._spent.pop(serial, None)
+                    self._let_go.append(serial)
             self._spent.update(taken)
             self._trim()
         return taken
@@ -74,7 +91,8 @@ class Store:
     def _trim(self) -> None:
         for entries in (self._spent, self._unused):
             while entries and len(self._spent) + len(self._unused) > self._capacity:
-                entries.pop(next(iter(entries.copy()), -1), None)
+                oldest = next(iter(entries.copy()), -1)
+                entries.pop(oldest, None)
 
     def drop(self, serial: int) -> None:
         # The garbage collector calls this, so it must not take the lock.
@@ -102,9 +120,10 @@ def handle_of(
     handle = np.empty((count, 3 + 2 * len(outputs)), np.uint32)
     handle[:, :2] = _PROCESS, serial
     handle[:, 2] = range(first, first + count)
-    for i, output in enumerate(outputs if count else ()):
-        digests = _digest(_finite(output.reshape(count, -1)))
-        handle[:, 3 + 2 * i : 5 + 2 * i] = digests[:, None].view("u4")
+    if count:
+        for i, output in enumerate(outputs):
+            digests = _digest(_finite(output.reshape(count, -1)))
+            handle[:, 3 + 2 * i : 5 + 2 * i] = digests[:, None].view("u4")
     return handle.reshape(*batch, handle.shape[1])
 
 
@@ -114,23 +133,32 @@ def key_of(handle: np.ndarray) -> Hashable:
 
 
 def serial_of(handle: np.ndarray) -> int:
-    """The serial number in the first row, or -1 if that is not one of ours."""
-    return int(handle.flat[1]) if handle.size and handle.flat[0] == _PROCESS else -1
+    """The serial number in the first row, or -1 if this process did not make that row."""
+    if handle.size and handle.flat[0] == _PROCESS:
+        return int(handle.flat[1])
+    return -1
 
 
 def _serials_in(handles: np.ndarray) -> set[int]:
-    return set(handles[handles[..., 0] == _PROCESS][:, 1].tolist())
+    ours = handles[handles[..., 0] == _PROCESS]
+    return set(ours[:, 1].tolist())
 
 
 def _finite(values: np.ndarray) -> np.ndarray:
-    """One infinite value, such as a masked logit, must not hide a change in the others."""
+    """`values`, with zero in place of each one that is not finite.
+
+    One infinite value, such as a masked logit, must not hide a change in the others.
+    """
     is_finite = np.isfinite(values)
-    return values if is_finite.all() else np.where(is_finite, values, np.zeros((), values.dtype))
+    if is_finite.all():
+        return values
+    return np.where(is_finite, values, np.zeros((), values.dtype))
 
 
 def _digest(rows: np.ndarray) -> np.ndarray:
     """A weighted sum of each row. It moves by about the norm of any change to that row."""
-    period, wide = len(_WEIGHTS), np.complex128 if rows.dtype.kind == "c" else np.float64
+    period = len(_WEIGHTS)
+    wide = np.complex128 if rows.dtype.kind == "c" else np.float64
     whole = rows.shape[1] - rows.shape[1] % period
     with np.errstate(all="ignore"):
         total = rows[:, whole:].astype(wide) @ _WEIGHTS[: rows.shape[1] - whole]
@@ -142,8 +170,11 @@ def _digest(rows: np.ndarray) -> np.ndarray:
 def matches(handle: np.ndarray, outputs: Sequence[np.ndarray]) -> bool:
     """Whether `outputs` are, up to rounding, those for which `handle` was made."""
     rows = handle.reshape(-1, handle.shape[-1])
-    ours, digests = rows[:, 0] == _PROCESS, rows[:, 3:].copy().view(np.float64)
-    for before, output in zip(digests.T, outputs if len(rows) else ()):
+    if not len(rows):
+        return True
+    ours = rows[:, 0] == _PROCESS
+    digests = rows[:, 3:].copy().view(np.float64)
+    for before, output in zip(digests.T, outputs):
         values = _finite(output.reshape(len(rows), -1))
         with np.errstate(all="ignore"):
             norms = np.linalg.norm(np.abs(values).astype(np.float64), axis=1)
@@ -156,7 +187,7 @@ def matches(handle: np.ndarray, outputs: Sequence[np.ndarray]) -> bool:
 
 
 class _Keeper:
-    """Keeps an entry in its store for as long as it is alive itself."""
+    """Marks an entry of a store as in use, and drops the entry when this object is collected."""
 
     def __init__(self, store: Store, serial: int) -> None:
         store.in_use.add(serial)
@@ -164,6 +195,7 @@ class _Keeper:
 
 
 def _hold_with(array: jax.Array, keepers: list[_Keeper]) -> None:
+    """Keep `keepers` alive until `array` is collected."""
     weakref.finalize(array, keepers.clear).atexit = False
 
 
@@ -180,7 +212,7 @@ def free_with_handles(saved: Iterable[tuple[Store, int]], results: object) -> No
     arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array) and _may_be_handles(leaf)]
     if not all(array.is_fully_addressable for array in arrays):
         return
-    # Those that no array takes are freed when this function returns.
+    # A keeper that no array holds is collected when this function returns, which frees its entry.
     keepers = {serial: _Keeper(store, serial) for store, serial in saved}
     for array in arrays:
         named = _serials_on_devices(array) & keepers.keys()
@@ -192,7 +224,8 @@ def _serials_on_devices(array: jax.Array) -> set[int]:
     serials: set[int] = set()
     with jax.transfer_guard("allow"):
         for shard in array.addressable_shards:
-            # Not `np.asarray(array)`, which JAX caches, and which then keeps it from donation.
+            # JAX would cache the result of `np.asarray(array)`, and the cached value would keep
+            # the array from being donated. So each shard is copied instead.
             serials |= _serials_in(np.array(shard.data))
     return serials
 

@@ -1,14 +1,14 @@
 """What to change in a plan, and what that would save."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from placement import _jaxprs
 from placement._compat import equations
 from placement._compat.equations import flops
-from placement._compat.tracing import array_type
-from placement._host.bodies import Body
+from placement._compat.tracing import Atom, array_type
+from placement._host.bodies import Body, Call
 from placement._passes.ir import HostSegment, eqns_of
 from placement._primitives.definitions import python_call
 from placement._wording import count, human_bytes
@@ -24,11 +24,12 @@ class Position:
     """A position in the control flow.
 
     Attributes:
-        trips: The product of the enclosing loops' lengths, with one for a `while`.
-        shards: How many shards run it.
-        known: False under a `while` or a `cond`.
+        path: The labels of the enclosing control flow, outermost first.
+        trips: The product of the enclosing loops' lengths. A `while` counts as one trip.
+        shards: How many shards run the code here.
+        known: Whether the number of runs is known. It is not under a `while` or a `cond`.
         in_while: Whether it is under a `while`.
-        repeats: For each step of `path`, how often its inside runs each time that it is reached.
+        repeats: For each step of `path`, how often its body runs each time the step is reached.
     """
 
     path: tuple[str, ...] = ()
@@ -60,32 +61,41 @@ class Occurrence:
     overlaps: bool
 
 
-# A line, or "" for that of the segment, and what to do there.
+# Pairs of a source line and what to do there. An empty line stands for the segment's own line.
 Advice = Iterator[tuple[str, str]]
 
 
 def advise(occurrences: Sequence[Occurrence]) -> tuple[str, ...]:
-    advice = (
-        f"{line or found.segment.line}: {text}"
-        for found in occurrences
-        for check in (_hot_loop, _gather, _obstacle, _heavy_work, _round_trip)
-        for line, text in check(found)
-    )
-    return tuple(dict.fromkeys([*advice, *_rebuilt_pullbacks(occurrences)]))
+    advice = []
+    for found in occurrences:
+        for check in (_hot_loop, _gather, _obstacle, _heavy_work, _round_trip):
+            for line, text in check(found):
+                advice.append(f"{line or found.segment.line}: {text}")
+    advice.extend(_rebuilt_pullbacks(occurrences))
+    return tuple(dict.fromkeys(advice))
 
 
-# Where a call stores a pullback (1) or uses one up (-1).
+def _python_calls(segment: HostSegment) -> Iterator[Call]:
+    for eqn in segment.work:
+        call = python_call(eqn)
+        if call is not None:
+            yield call
+
+
+# The position of a call, with 1 if the call stores a pullback, or -1 if it uses one up.
 _Change = tuple[Position, int]
+_CHANGE_BY_KIND = {"value": 1, "cotangent": -1}
 
 
 def _rebuilt_pullbacks(occurrences: Sequence[Occurrence]) -> Iterator[str]:
-    changes: dict[Body, list[_Change]] = {}
+    changes_by_body: dict[Body, list[_Change]] = {}
     for found in occurrences:
-        for call in filter(None, map(python_call, found.segment.work)):
-            if call.handle and (change := {"value": 1, "cotangent": -1}.get(call.kind)):
-                changes.setdefault(call.body, []).append((found.position, change))
-    for body, some in changes.items():
-        waiting = _waiting(some, 0)[1]
+        for call in _python_calls(found.segment):
+            if call.handle and call.kind in _CHANGE_BY_KIND:
+                change = found.position, _CHANGE_BY_KIND[call.kind]
+                changes_by_body.setdefault(call.body, []).append(change)
+    for body, changes in changes_by_body.items():
+        _, waiting = _waiting(changes, 0)
         if body.pullbacks is not None and waiting > body.pullbacks:
             yield (
                 f"{body.line}: {waiting:,} calls of `{body.name}` wait for their backward pass, "
@@ -96,49 +106,71 @@ def _rebuilt_pullbacks(occurrences: Sequence[Occurrence]) -> Iterator[str]:
 
 
 def _waiting(changes: Sequence[_Change], depth: int) -> tuple[int, int]:
-    """How many more pullbacks wait after one run of the code at `depth`, and at most during it."""
+    """Count the pullbacks that one run of the code at nesting level `depth` leaves waiting.
+
+    Returns:
+        How many more wait after the run than before it, and the largest such excess during it.
+    """
     total = most = 0
     for step, group in itertools.groupby(changes, lambda c: c[0].path[depth : depth + 1]):
         inside = list(group)
         if not step:
+            # These calls are at this level, not inside further control flow.
             for _, change in inside:
-                most = max(most, total := total + change)
+                total += change
+                most = max(most, total)
             continue
-        (net, peak), repeats = _waiting(inside, depth + 1), inside[0][0].repeats[depth]
+        net, peak = _waiting(inside, depth + 1)
+        position, _ = inside[0]
+        repeats = position.repeats[depth]
         most = max(most, total + peak + max(net, 0) * (repeats - 1))
         total += net * repeats
     return total, most
 
 
 def _hot_loop(found: Occurrence) -> Advice:
-    segment, at = found.segment, found.position
+    segment = found.segment
+    at = found.position
     is_hot = at.in_while or at.trips >= _HOT_LOOP
     if segment.route != "callback" or segment.is_progress_bar or not is_hot:
         return
     bodies = segment.bodies
     if found.overlaps or (bodies and all(body.is_queued for body in bodies)):
         return
-    often, saving = f"{at.trips:,} times per call", count(at.times - at.shards, "crossing")
+
     if at.in_while:
-        often, saving = "in every trip of a while loop", "a crossing per trip"
-    fix = "Collect its arguments and call it once after the loop, under `vmap`"
-    if found.feeds_loop:
-        has_python = any(unit.is_python for unit in segment.units)
-        move = "write the whole loop in Python" if has_python else "mark the whole loop `on_host`"
-        fix = f"The loop needs its result, so if the rest of a step is cheap, {move}"
+        often = "in every trip of a while loop"
+        saving = "a crossing per trip"
+    else:
+        often = f"{at.trips:,} times per call"
+        saving = count(at.times - at.shards, "crossing")
+    fix = _fix_for_hot_loop(found)
     text = f"`{segment.name}` stalls the device {often}. {fix}. That saves {saving}."
-    calls = filter(None, map(python_call, segment.work))
-    silent = (c.body for c in calls if c.body.effect and c.result_tree is None)
-    if names := dict.fromkeys(f"`{body.name}`" for body in silent if not body.background):
-        text += (
-            f" Or pass `background=True` to {', '.join(names)}, which then runs beside the loop."
-        )
+
+    could_be_queued = []
+    for call in _python_calls(segment):
+        if call.body.effect and call.result_tree is None and not call.body.background:
+            could_be_queued.append(f"`{call.body.name}`")
+    if could_be_queued:
+        names = ", ".join(dict.fromkeys(could_be_queued))
+        text += f" Or pass `background=True` to {names}, which then runs beside the loop."
     yield "", text
+
+
+def _fix_for_hot_loop(found: Occurrence) -> str:
+    if not found.feeds_loop:
+        return "Collect its arguments and call it once after the loop, under `vmap`"
+    if any(unit.is_python for unit in found.segment.units):
+        move = "write the whole loop in Python"
+    else:
+        move = "mark the whole loop `on_host`"
+    return f"The loop needs its result, so if the rest of a step is cheap, {move}"
 
 
 def _gather(found: Occurrence) -> Advice:
     # Any operation but an elementwise one, such as a norm, could give another value on one shard.
-    eqns = _jaxprs.walk(eqns_of(unit for unit in found.segment.units if not unit.is_python), "cpu")
+    jax_units = [unit for unit in found.segment.units if not unit.is_python]
+    eqns = _jaxprs.walk(eqns_of(jax_units), "cpu")
     operations = (
         e for e in eqns if not equations.callee(e, "cpu") and not equations.is_annotation(e)
     )
@@ -154,9 +186,12 @@ def _gather(found: Occurrence) -> Advice:
 def _obstacle(found: Occurrence) -> Advice:
     segment = found.segment
     forced = [(u.host.obstacle, u.scope) for u in segment.units if u.host and u.route == "callback"]
-    if len(forced) != 1 or (culprit := forced[0][0]) is None:
+    if len(forced) != 1:
         return
-    scope, eqns = forced[0][1], _jaxprs.walk(eqns_of(segment.units), "cpu")
+    culprit, scope = forced[0]
+    if culprit is None:
+        return
+    eqns = _jaxprs.walk(eqns_of(segment.units), "cpu")
     others = [eqn for eqn in eqns if eqn is not culprit and not equations.bodies(eqn, "cpu")]
     large = len(others) >= _MANY_OPERATIONS or sum(map(flops, others)) >= _HEAVY_FLOPS
     if large and not segment.target.obstacle(others, scope.devices > 1):
@@ -169,15 +204,20 @@ def _obstacle(found: Occurrence) -> Advice:
 
 
 def _heavy_work(found: Occurrence) -> Advice:
-    work = [(flops(e), e, u) for u in found.segment.units if u.is_traced for e in u.eqns]
+    work = []
+    for unit in found.segment.units:
+        if unit.is_traced:
+            work += [(flops(eqn), eqn, unit) for eqn in unit.eqns]
     total = sum(amount for amount, _, _ in work)
     if total < _HEAVY_FLOPS:
         return
     _, heaviest, unit = max(work, key=lambda entry: entry[0])
     assert unit.host is not None
-    what, fix = f"`{unit.host.names[0]}`", "Move them out of it"
+    what = f"`{unit.host.names[0]}`"
+    fix = "Move them out of it"
     if equations.is_backward(heaviest):
-        what, fix = f"the backward pass of {what}", "Put `jax.custom_vjp` outside the mark"
+        what = f"the backward pass of {what}"
+        fix = "Put `jax.custom_vjp` outside the mark"
     text = (
         f"{what} runs matrix products or convolutions on the host. {fix}, or wrap them in "
         f"`on_device`. That saves the host {total / 1e9:.2g} GFLOP per run."
@@ -187,16 +227,10 @@ def _heavy_work(found: Occurrence) -> Advice:
 
 def _round_trip(found: Occurrence) -> Advice:
     segment = found.segment
-    sent, received = (
-        {
-            (aval.shape, aval.dtype, _jaxprs.nbytes(aval))
-            for aval in map(array_type, values)
-            if not _jaxprs.in_host_memory(aval)
-        }
-        for values in (segment.invars, segment.outvars)
-    )
+    sent = _device_arrays(segment.invars)
+    received = _device_arrays(segment.outvars)
     size = max((size for _, _, size in sent & received), default=0)
-    # Work on state in host memory has to get its gradients, and to give its updates.
+    # Work on state in host memory cannot avoid the trip: gradients go in, and updates come back.
     if size < _LARGE_ARRAY or any(unit.scope.on_host_memory for unit in segment.units):
         return
     fix = "return only the part that changes, or do this step on the device"
@@ -207,3 +241,12 @@ def _round_trip(found: Occurrence) -> Advice:
         f"you can, {fix}. That saves up to {human_bytes(2 * size)} per run."
     )
     yield "", text
+
+
+def _device_arrays(values: Iterable[Atom]) -> set[tuple[object, object, int]]:
+    """The shape, the dtype and the size in bytes of each value that is in device memory."""
+    return {
+        (aval.shape, aval.dtype, _jaxprs.nbytes(aval))
+        for aval in map(array_type, values)
+        if not _jaxprs.in_host_memory(aval)
+    }

@@ -1,4 +1,4 @@
-"""`Plan.check`: limits on a plan, and the error that says who broke them."""
+"""`Plan.check`: limits on a plan, and the error that names the segments that break them."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def _too_many_bytes(plan: Plan, limit: int) -> list[str]:
     total = plan.bytes_to_host + plan.bytes_to_device
     shares = _shares(plan.host_segments, _traffic)
     if shares.total() < total:
-        # The rest is host memory that device segments fetch and store.
+        # The other bytes are those that device segments fetch from host memory or store in it.
         shares = _shares(plan.segments, _traffic)
     return [
         f"max_bytes={limit}, but a call moves {count(total, 'byte')} "
@@ -102,10 +102,12 @@ def _too_much_memory(plan: Plan, limit: int) -> list[str]:
 
 
 def _forbidden_callbacks(callbacks: list[Segment]) -> list[str]:
-    shares = Counter(
-        f"{_place(segment)}: {segment.reason}" if segment.reason else _place(segment)
-        for segment in callbacks
-    )
+    shares: Counter[str] = Counter()
+    for segment in callbacks:
+        place = _place(segment)
+        if segment.reason:
+            place += f": {segment.reason}"
+        shares[place] += 1
     return [
         f"allow_callback=False, but the callback carries {count(len(callbacks), 'segment')}:",
         *_listing(shares, lambda n: count(n, "segment")),
@@ -119,16 +121,23 @@ def _traffic(segment: Segment) -> int:
 
 
 def _place(segment: Segment) -> str:
-    source = f" at {segment.source}" if segment.source else ""
-    return segment.name + source + (f" in {segment.path}" if segment.path else "")
+    place = segment.name
+    if segment.source:
+        place += f" at {segment.source}"
+    if segment.path:
+        place += f" in {segment.path}"
+    return place
 
 
 def _shares(segments: Iterable[Segment], cost: Callable[[Segment], int]) -> Counter[str]:
-    """The cost of each place in the code that has one."""
+    """The total cost of the segments at each place in the code."""
     shares: Counter[str] = Counter()
     for segment in segments:
-        shares[_place(segment) + (" (each time)" if segment.runs is None else "")] += cost(segment)
-    return +shares
+        place = _place(segment)
+        if segment.runs is None:
+            place += " (each time)"
+        shares[place] += cost(segment)
+    return +shares  # Unary plus drops the places that cost nothing.
 
 
 def _listing(shares: Counter[str], spell: Callable[[int], str]) -> list[str]:

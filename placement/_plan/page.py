@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from html import escape
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from placement._plan.phrases import HEADER, INEXACT, NUMERIC, cells, memory, verdict
 from placement._plan.segment import Segment, is_awaited_later, running_beside
@@ -26,11 +26,11 @@ _LANE = 330
 _BOX = 250
 _DEVICE, _HOST = _LANE / 2, _WIDTH - _LANE / 2  # The lanes' centre lines.
 _GAP = 12
-_INSET = 7  # Of a frame from the one around it.
+_INSET = 7  # How far a frame lies inside the frame around it.
 _DEEPEST_FRAME = 4  # Any further inset would run into the boxes.
-_MOST_BOXES = 40  # A picture of more is no overview, and the table has them all.
+_MOST_BOXES = 40  # With more boxes, the picture is no overview. The table lists every segment.
 _DEEPEST_ROW = 8
-_MOST_BARS = 3  # Side by side, between the host's boxes and the frames.
+_MOST_BARS = 3  # How many bars fit side by side between the host's boxes and the frames.
 
 
 def render_page(plan: Plan, function: str) -> str:
@@ -60,10 +60,12 @@ def render_fragment(plan: Plan, function: str) -> str:
         f"<h2>Plan of {plain(function)}</h2>",
         f"<p>{plain(verdict(plan))}</p>",
     ]
-    if nodes := outline(plan.segments):
+    nodes = outline(plan.segments)
+    if nodes:
         parts.append(f'<div class="pl-scroll">{_diagram(nodes, verdict(plan))}</div>')
         parts.append(f'<div class="pl-scroll">{_table(nodes)}</div>')
-    if estimate := memory(plan):
+    estimate = memory(plan)
+    if estimate:
         parts.append(f"<p>{estimate}</p>")
     if not plan.exact:
         parts.append(f"<p>{INEXACT}</p>")
@@ -124,6 +126,14 @@ def _diagram(nodes: Sequence[Node], description: str) -> str:
     )
 
 
+class _Bar(NamedTuple):
+    """The bar of a background segment that is still running."""
+
+    segment: Segment
+    top: int
+    column: int
+
+
 class _Drawing:
     """Shapes laid out from the top down."""
 
@@ -134,31 +144,40 @@ class _Drawing:
         self._running = 0
 
     def add(self, nodes: Sequence[Node], depth: int) -> None:
-        # The background segments that have started here: each with its top, and its bar's place.
-        started: list[tuple[Segment, int, int]] = []
+        bars: list[_Bar] = []  # For the background segments that start among these nodes.
         for node in nodes:
             if self.boxes == _MOST_BOXES:
                 break
-            first = next(inner for _, inner in walk([node]) if isinstance(inner, Segment))
-            for entry in list(started):
-                alike = sum(other.name == entry[0].name for other, _, _ in started)
-                if alike > running_beside(first).count(entry[0].name.partition(" .. ")[0]):
-                    started.remove(entry)
-                    self._await(*entry)
+            self._end_bars_before(node, bars)
             if isinstance(node, Frame):
                 self._frame(node, depth)
             else:
                 if is_awaited_later(node):
-                    started.append((node, self.y, self._running % _MOST_BARS))
+                    bars.append(_Bar(node, self.y, self._running % _MOST_BARS))
                     self._running += 1
                 self._segment(node)
             self.y += _GAP
-        for entry in started:
-            self._await(*entry)
+        for bar in bars:
+            self._await(bar)
 
-    def _await(self, segment: Segment, top: int, place: int) -> None:
-        """A bar for as long as a background segment runs, and the arrow of its results."""
-        left, y = _HOST + _BOX / 2 + 2 + 5 * place, self.y + 22
+    def _end_bars_before(self, node: Node, bars: list[_Bar]) -> None:
+        """Draw and remove the bars of the segments that no longer run when `node` starts."""
+        first = next(inner for _, inner in walk([node]) if isinstance(inner, Segment))
+        still_running = running_beside(first)
+        for bar in list(bars):
+            name = bar.segment.name
+            same_name = sum(other.segment.name == name for other in bars)
+            # A folded segment is named like `layer0 .. layer9`, and its first name identifies it.
+            first_name = name.partition(" .. ")[0]
+            if same_name > still_running.count(first_name):
+                bars.remove(bar)
+                self._await(bar)
+
+    def _await(self, bar: _Bar) -> None:
+        """Draw a bar for as long as a background segment runs, and the arrow of its results."""
+        segment, top, column = bar
+        left = _HOST + _BOX / 2 + 2 + 5 * column
+        y = self.y + 22
         self._running -= 1
         self.shapes += [
             rect(f"bar pl-{segment.route}", left, top, 4, y - top, 2),
@@ -168,7 +187,8 @@ class _Drawing:
         self.y = y + 8 + _GAP
 
     def _frame(self, frame: Frame, depth: int) -> None:
-        top, left = self.y + 10, _INSET * (1 + min(depth, _DEEPEST_FRAME))
+        top = self.y + 10
+        left = _INSET * (1 + min(depth, _DEEPEST_FRAME))
         self.y += 30
         self.add(frame.children, depth + 1)
         text = shorten(frame.label, _BOX)
@@ -179,59 +199,83 @@ class _Drawing:
         ]
 
     def _segment(self, segment: Segment) -> None:
-        on_host = segment.side == "host"
-        centre = _HOST if on_host else _DEVICE
-        crosses = on_host or segment.bytes_in or segment.bytes_out
-        high = 76 if crosses else 44
-        runs = "runs vary" if segment.runs is None else count(segment.runs, "run")
-        lines = [f"{segment.route}, {runs}", segment.source] if on_host else [runs, segment.source]
-        lines = [line for line in lines if line]
-        if not crosses:
-            lines = [", ".join(lines)]
+        notes = _notes(segment)
+        if segment.side == "host":
+            high = 76
+            self._box(segment, _HOST, high, notes)
+            self._crossing(segment)
+        elif segment.bytes_in or segment.bytes_out:
+            high = 76
+            self._box(segment, _DEVICE, high, notes)
+            self._host_memory(segment, high)
+        else:
+            high = 44
+            self._box(segment, _DEVICE, high, [", ".join(notes)])
+        self.y += high
+        self.boxes += 1
 
-        baseline = self.y + high / 2 + 4 - 8.5 * len(lines)
-        tooltip = f"{segment.name}: {segment.reason}" if segment.reason else segment.name
+    def _box(self, segment: Segment, centre: float, high: int, notes: Sequence[str]) -> None:
+        baseline = self.y + high / 2 + 4 - 8.5 * len(notes)
+        tooltip = segment.name
+        if segment.reason:
+            tooltip += f": {segment.reason}"
         self.shapes += [
             f"<g><title>{plain(tooltip)}</title>",
             rect(f"box pl-{segment.route or 'device'}", centre - _BOX / 2, self.y, _BOX, high),
             label("name", segment.name, centre, baseline, _BOX - 16),
-            *(
-                label("note", line, centre, baseline + 17 * index, _BOX - 16)
-                for index, line in enumerate(lines, 1)
-            ),
-            "</g>",
         ]
-        if on_host:
-            near, far = _DEVICE, _HOST - _BOX / 2
-            self._transfer(near, far, self.y + 24, segment.bytes_in, label_above=True)
-            if not is_awaited_later(segment):
-                self._transfer(far, near, self.y + 52, segment.bytes_out, label_above=False)
-        elif crosses:
-            near, far = _DEVICE + _BOX / 2, _HOST - _BOX / 2
-            self.shapes += [
-                rect("memory", far, self.y, _BOX, high),
-                label("note", "host memory", _HOST, self.y + high / 2 + 4, _BOX),
-            ]
-            if segment.bytes_in:
-                self._transfer(far, near, self.y + 24, segment.bytes_in, label_above=True)
-            if segment.bytes_out:
-                self._transfer(near, far, self.y + 52, segment.bytes_out, label_above=False)
-        self.y += high
-        self.boxes += 1
+        for index, note in enumerate(notes, 1):
+            self.shapes.append(label("note", note, centre, baseline + 17 * index, _BOX - 16))
+        self.shapes.append("</g>")
+
+    def _crossing(self, segment: Segment) -> None:
+        """Draw the arrows to a host segment and back."""
+        near, far = _DEVICE, _HOST - _BOX / 2
+        self._transfer(near, far, self.y + 24, segment.bytes_in, label_above=True)
+        if not is_awaited_later(segment):
+            self._transfer(far, near, self.y + 52, segment.bytes_out, label_above=False)
+
+    def _host_memory(self, segment: Segment, high: int) -> None:
+        """Draw host memory beside a device segment, with arrows for its fetches and stores."""
+        near, far = _DEVICE + _BOX / 2, _HOST - _BOX / 2
+        self.shapes += [
+            rect("memory", far, self.y, _BOX, high),
+            label("note", "host memory", _HOST, self.y + high / 2 + 4, _BOX),
+        ]
+        if segment.bytes_in:
+            self._transfer(far, near, self.y + 24, segment.bytes_in, label_above=True)
+        if segment.bytes_out:
+            self._transfer(near, far, self.y + 52, segment.bytes_out, label_above=False)
 
     def _transfer(self, tail: float, tip: float, y: int, size: int, *, label_above: bool) -> None:
         # The scale is logarithmic because one plan holds both scalars and gigabytes, and fixed so
         # that two plans can be compared.
         thickness = 1 + 15 * min(1, math.log2(1 + size) / 32) ** 2
-        baseline = y - thickness / 2 - 5 if label_above else y + thickness / 2 + 13
+        if label_above:
+            baseline = y - thickness / 2 - 5
+        else:
+            baseline = y + thickness / 2 + 13
         self.shapes += [
             arrow(tail, tip, y, thickness),
             label("note", human_bytes(size), _WIDTH / 2, baseline, _WIDTH - 2 * _LANE),
         ]
 
 
+def _notes(segment: Segment) -> list[str]:
+    """The lines under the name in a segment's box."""
+    if segment.runs is None:
+        runs = "runs vary"
+    else:
+        runs = count(segment.runs, "run")
+    if segment.side == "host":
+        runs = f"{segment.route}, {runs}"
+    if segment.source:
+        return [runs, segment.source]
+    return [runs]
+
+
 def plain(text: str) -> str:
-    """Anything, as markup that shows it."""
+    """Markup that shows any text literally."""
     return escape(printable(text))
 
 
@@ -242,19 +286,30 @@ def rect(kind: str, x: float, y: float, wide: float, high: float, radius: int = 
 
 
 def arrow(tail: float, tip: float, y: float, thickness: float) -> str:
-    """A horizontal arrow. It is one polygon, as a marker needs an id that two plans would share."""
-    shaft, barb = thickness / 2, thickness / 2 + 4
-    neck = tip - (barb + 5) if tip > tail else tip + (barb + 5)
+    """A horizontal arrow.
+
+    It is one polygon, because an SVG marker needs an id, which two plans on one page would share.
+    """
+    shaft = thickness / 2
+    barb = shaft + 4
+    if tip > tail:
+        neck = tip - (barb + 5)
+    else:
+        neck = tip + (barb + 5)
     upper = [(tail, -shaft), (neck, -shaft), (neck, -barb)]
-    corners = [*upper, (tip, 0), *((x, -dy) for x, dy in reversed(upper))]
+    lower = [(x, -dy) for x, dy in reversed(upper)]
+    corners = [*upper, (tip, 0), *lower]
     points = " ".join(f"{x:.1f},{y + dy:.1f}" for x, dy in corners)
     return f'<polygon class="pl-arrow" points="{points}"/>'
 
 
 def shorten(text: str, room: float) -> str:
     """Printable text, cut to fit in `room` pixels."""
-    text, limit = printable(text), int(room / CHARACTER)
-    return text if width(text) <= limit else head(text, limit - 1) + "…"
+    text = printable(text)
+    limit = int(room / CHARACTER)
+    if width(text) <= limit:
+        return text
+    return head(text, limit - 1) + "…"
 
 
 def label(kind: str, text: str, x: float, y: float, room: float, anchor: str = "middle") -> str:

@@ -30,7 +30,8 @@ def _dispatch(plan: Plan) -> str:
 def verdict(plan: Plan) -> str:
     """What one call costs, in a line."""
     traffic = f"{human_bytes(plan.bytes_to_host)} to host, {human_bytes(plan.bytes_to_device)} back"
-    manner = f"{'exact' if plan.exact else 'inexact'}; {_dispatch(plan)}"
+    exactness = "exact" if plan.exact else "inexact"
+    manner = f"{exactness}; {_dispatch(plan)}"
     counts = []
     if plan.host_segments:
         routes = "+".join(sorted({segment.route or "" for segment in plan.host_segments}))
@@ -38,36 +39,46 @@ def verdict(plan: Plan) -> str:
     on_device = [segment for segment in plan.segments if segment.side == "device"]
     fetches = sum(runs_of(segment) for segment in on_device if segment.bytes_in)
     stores = sum(runs_of(segment) for segment in on_device if segment.bytes_out)
-    counts += [f"{fetches:,} fetch{'es' * (fetches > 1)}"] * bool(fetches)
-    counts += [count(stores, "store")] * bool(stores)
+    if fetches == 1:
+        counts.append("1 fetch")
+    elif fetches:
+        counts.append(f"{fetches:,} fetches")
+    if stores:
+        counts.append(count(stores, "store"))
     if counts:
         return f"{plan.target}: {', '.join(counts)}, {traffic}; {manner}"
-    if others := plan._other_crossings:
-        return f"{plan.target}: no crossings other than those of {', '.join(others)}"
+    if plan._other_crossings:
+        others = ", ".join(plan._other_crossings)
+        return f"{plan.target}: no crossings other than those of {others}"
     return f"{plan.target}: no crossings, everything runs on the device"
 
 
 def runs_of(segment: Segment) -> int:
-    """How often it runs, or 1 where a `while` or a `cond` decides."""
-    return 1 if segment.runs is None else segment.runs
+    """How often the segment runs, or 1 where a `while` or a `cond` decides."""
+    if segment.runs is None:
+        return 1
+    return segment.runs
 
 
 def memory(plan: Plan) -> str:
     """The estimate of memory as a sentence, or nothing if the program uses none."""
+    if not plan.device_bytes and not plan.host_bytes:
+        return ""
     device, host = human_bytes(plan.device_bytes), human_bytes(plan.host_bytes)
-    used = plan.device_bytes or plan.host_bytes
-    return f"Estimated peak memory per device: {device}, and {host} on the host." if used else ""
+    return f"Estimated peak memory per device: {device}, and {host} on the host."
 
 
 def cells(segment: Segment) -> tuple[str, ...]:
     """A segment's row, in the order of `HEADER`."""
-    on_host = segment.side == "host"
-    return (
-        segment.name,
-        f"host {segment.route}" if on_host else "device",
-        "?" if segment.runs is None else f"{segment.runs:,}",
-        human_bytes(segment.bytes_in) if on_host or segment.bytes_in else "-",
-        human_bytes(segment.bytes_out) if on_host or segment.bytes_out else "-",
-        segment.source,
-        segment.reason,
-    )
+    bytes_in = human_bytes(segment.bytes_in)
+    bytes_out = human_bytes(segment.bytes_out)
+    if segment.side == "host":
+        where = f"host {segment.route}"
+    else:
+        where = "device"
+        if not segment.bytes_in:
+            bytes_in = "-"
+        if not segment.bytes_out:
+            bytes_out = "-"
+    runs = "?" if segment.runs is None else f"{segment.runs:,}"
+    return segment.name, where, runs, bytes_in, bytes_out, segment.source, segment.reason

@@ -9,7 +9,7 @@ from placement._plan.page import render_fragment, render_page
 from placement._plan.segment import Segment
 from placement._plan.text import render_text
 
-# Of the JSON, which docs/plan-json.md describes.
+# The version of the JSON format, which docs/plan-json.md describes.
 _FORMAT_VERSION = 1
 
 

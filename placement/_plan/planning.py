@@ -53,12 +53,14 @@ def plan(fun: Callable[..., Any], *, target: Name | None = None) -> Callable[...
     user_fun.require_choice("target", target, CHOICES)
     bound: tuple[Any, ...] = ()
     if isinstance(fun, types.MethodType) and isinstance(fun.__func__, jax.stages.Wrapped):
-        fun, bound = fun.__func__, (fun.__self__,)
+        bound = (fun.__self__,)
+        fun = fun.__func__
 
     def planned(*args: Any, **kwargs: Any) -> Plan:
         with jax.disable_jit(False):
             if isinstance(fun, jax.stages.Wrapped):
-                traced, is_ours = fun.trace(*bound, *args, **kwargs), hasattr(type(fun), "plan")
+                traced = fun.trace(*bound, *args, **kwargs)
+                is_ours = hasattr(type(fun), "plan")
                 return _plan_of(traced, user_fun.name, target, plain_jit=not is_ours)
             return _plan_of(_trace(fun, (args, kwargs)), user_fun.name, target, plain_jit=False)
 
@@ -66,7 +68,7 @@ def plan(fun: Callable[..., Any], *, target: Name | None = None) -> Callable[...
 
 
 def _trace(fun: Callable[..., Any], arguments: Any) -> jax.stages.Traced:
-    """Python numbers are traced, as `jit` would, unless the function needs their values."""
+    """Trace `fun`. Python numbers are traced too, as under `jit`, unless it needs their values."""
     found, tree = jax.tree.flatten(_memory.typed_by_memory(arguments))
 
     def attempt(kinds: tuple[type, ...]) -> jax.stages.Traced:
@@ -90,15 +92,19 @@ def _trace(fun: Callable[..., Any], arguments: Any) -> jax.stages.Traced:
 
 def _plan_of(traced: jax.stages.Traced, name: str, target: Name | None, plain_jit: bool) -> Plan:
     lowered = tracing.AsLowered(traced, lambda j: any(map(equations.is_on_ref, j.effects)))
-    jaxpr, platform = lowered.jaxpr, _platform(lowered.shardings)
-    named = Target.named(target, platform) if target else None
-    machine = Machine(
-        named.real.jax_name if named else platform, lowered.device_count(), named, lowered.shardings
-    )
+    jaxpr = lowered.jaxpr
+    platform = _platform(lowered.shardings)
+    named = None
+    real_platform = platform
+    if target:
+        named = Target.named(target, platform)
+        real_platform = named.real.jax_name
+    machine = Machine(real_platform, lowered.device_count(), named, lowered.shardings)
     chosen = machine.target_of(jaxpr)
     scope = Scope(function=name, runtime=ProgramRuntime())
     outside = list(_outside_marks(jaxpr, scope, chosen.asked.jax_name))
-    # Much of `jax.numpy` is jitted. Without marks, only automatic placement is of interest.
+    # A function under plain `jax.jit` is planned as it will run only if it has marks. Much of
+    # `jax.numpy` is jitted and has none, and there the user wants to see automatic placement.
     if plain_jit and contents(jaxpr).marks:
         real = named or Target.resolve(platform)
         for eqn, where in outside:
@@ -109,8 +115,11 @@ def _plan_of(traced: jax.stages.Traced, name: str, target: Name | None, plain_ji
         jaxpr = _jaxprs.as_one_equation(jaxpr, program_p, program=program)
     block = partition(jaxpr, machine)
 
-    split = [s is not None and not s.is_fully_replicated for s in lowered.shardings]
-    summary = Summary({var for var, is_split in zip(block.invars, split) if is_split})
+    sharded = set()
+    for var, sharding in zip(block.invars, lowered.shardings):
+        if sharding is not None and not sharding.is_fully_replicated:
+            sharded.add(var)
+    summary = Summary(sharded)
     crossings, to_host, to_device = summary.add(block, Position(), set())
     inside = contents(jaxpr)
     device_bytes, host_bytes = footprint.estimate(block, lowered.shardings, lowered.donated)
@@ -140,10 +149,16 @@ def _platform(shardings: Sequence[jax.sharding.Sharding | None]) -> str:
 
 
 def _outside_marks(jaxpr: Jaxpr, scope: Scope, platform: str) -> Iterator[tuple[JaxprEqn, Scope]]:
-    """The equations that no mark or `compute_on` holds. Programs are left out, other marks not."""
-    waiting, seen = [(jaxpr, scope)], {jaxpr}
-    for jaxpr, scope in waiting:
-        for eqn in (eqn for eqn in jaxpr.eqns if eqn.primitive is not program_p):
+    """The equations that are not inside a mark or a `compute_on`, each with its scope.
+
+    The equation of a mark is itself included, but that of a `placement.jit` program is not.
+    """
+    waiting = [(jaxpr, scope)]
+    seen = {jaxpr}
+    for jaxpr, scope in waiting:  # The list grows as the loop finds inner jaxprs.
+        for eqn in jaxpr.eqns:
+            if eqn.primitive is program_p:
+                continue
             yield eqn, scope
             if eqn.primitive not in MARKS and eqn.primitive.name != equations.COMPUTE_ON:
                 inside = [body for body in equations.bodies(eqn, platform) if body not in seen]

@@ -40,13 +40,14 @@ class Segment:
 
 @dataclass(frozen=True, kw_only=True)
 class Overlapped(Segment):
-    """A segment that runs at the same time as another, with what the picture needs for that.
+    """A segment that runs at the same time as another, with what the picture needs to show it.
 
-    These are no fields of `Segment`, since users' `astuple` and `asdict` of one must not change.
+    The extra fields are not on `Segment`, because what `astuple` and `asdict` give users for a
+    `Segment` must not change.
 
     Attributes:
         _is_awaited_later: Whether later segments run beside it.
-        _beside: The names of the earlier ones that are still running.
+        _beside: The names of the earlier segments that are still running.
     """
 
     _is_awaited_later: bool = field(repr=False)

@@ -20,7 +20,8 @@ Totals = tuple[int, int, int]
 
 
 def _combined(parts: Iterable[Totals], combine: Callable[[Iterable[int]], int] = sum) -> Totals:
-    crossings, to_host, to_device = map(combine, zip((0, 0, 0), *parts))
+    columns = zip((0, 0, 0), *parts)
+    crossings, to_host, to_device = map(combine, columns)
     return crossings, to_host, to_device
 
 
@@ -29,8 +30,16 @@ def _crossing_bytes(values: Iterable[Atom]) -> int:
 
 
 def _names(eqns: Iterable[JaxprEqn]) -> tuple[str, ...]:
-    found = (eqn.primitive for eqn in _jaxprs.walk(eqns) if not equations.callee(eqn, ""))
-    return tuple(dict.fromkeys("python" if p in MARKS else p.name for p in found))
+    """The distinct names of the primitives in `eqns`, at any depth, in order of first use."""
+    names = []
+    for eqn in _jaxprs.walk(eqns):
+        if equations.callee(eqn, ""):
+            continue
+        if eqn.primitive in MARKS:
+            names.append("python")
+        else:
+            names.append(eqn.primitive.name)
+    return tuple(dict.fromkeys(names))
 
 
 class Summary:
@@ -38,7 +47,7 @@ class Summary:
 
     Args:
         sharded: The inputs that are split over devices. The compiler chooses the sharding of
-            all else, so whatever is computed from these is taken to be split too.
+            every other value, so whatever is computed from these is assumed to be split too.
     """
 
     def __init__(self, sharded: set[Var]) -> None:
@@ -51,13 +60,16 @@ class Summary:
         self._ordinals: collections.Counter[tuple[tuple[str, ...], str]] = collections.Counter()
 
     def add(self, block: Block, at: Position, feeding: set[int]) -> Totals:
-        """Add a block whose results with the indices `feeding` go to later steps of a loop."""
-        return _combined([*self._units(block, at, feeding), self._end_device_segment(at)])
+        """Add the segments of a block, and return what crosses in all of its runs.
+
+        `feeding` has the indices of the block's results that later steps of a loop depend on.
+        """
+        parts = list(self._units(block, at, feeding))
+        parts.append(self._end_device_segment(at))
+        return _combined(parts)
 
     def _units(self, block: Block, at: Position, feeding: set[int]) -> Iterator[Totals]:
-        results = [block.outvars[i] for i in feeding]
-        needed = _jaxprs.live(eqns_of(block.units), results, lambda _: False) if results else []
-        read = {*_jaxprs.variables([*results, *(atom for eqn in needed for atom in eqn.invars)])}
+        feeders = _needed_for(block, feeding)
         awaited = {e.params["segment"] for e in eqns_of(block.units) if e.primitive is await_p}
         for unit in block.units:
             eqn = unit.eqns[0]
@@ -69,7 +81,7 @@ class Summary:
                 self._follow_sharding(eqn)
                 self._on_device.append(unit)
                 continue
-            feeds = {i for i, var in enumerate(eqn.outvars) if var in read}
+            feeds = {i for i, var in enumerate(eqn.outvars) if var in feeders}
             is_call = eqn.primitive is inline_p or eqn.primitive.name == equations.JIT
             if not is_call:
                 yield self._end_device_segment(at)
@@ -77,10 +89,9 @@ class Summary:
                 yield self._host(unit.segment, at, bool(feeds), unit.segment in awaited)
                 continue
             for inner in unit.blocks:
-                pairs = zip(reversed(inner.invars), reversed(eqn.invars))
-                self._sharded.update(
-                    i for i, o in pairs if isinstance(o, Var) and o in self._sharded
-                )
+                for parameter, operand in zip(reversed(inner.invars), reversed(eqn.invars)):
+                    if isinstance(operand, Var) and operand in self._sharded:
+                        self._sharded.add(parameter)
             self._follow_sharding(eqn)
             if is_call:
                 yield from self._units(unit.blocks[0], at, feeds)
@@ -88,15 +99,17 @@ class Summary:
                 yield self._control_flow(unit, at, feeds)
 
     def _follow_sharding(self, eqn: JaxprEqn) -> None:
-        splits = eqn.primitive.name in equations.SPLITTING
-        if splits or (
-            self._sharded and not self._sharded.isdisjoint(_jaxprs.variables(eqn.invars))
-        ):
+        """Note the results of `eqn` as sharded, if it splits arrays or reads a sharded one."""
+        is_sharded = eqn.primitive.name in equations.SPLITTING
+        if self._sharded and not is_sharded:
+            is_sharded = not self._sharded.isdisjoint(_jaxprs.variables(eqn.invars))
+        if is_sharded:
             self._sharded.update(v for v in eqn.outvars if getattr(v.aval, "shape", ()))
 
     def _record(
         self, at: Position, per_run: Totals, overlaps: bool = False, **fields: Any
     ) -> Totals:
+        """Append a segment with these `fields`, and return what crosses in all of its runs."""
         runs = at.times if at.known else None
         beside = tuple(segment.name for segment in self._in_flight)
         if beside:
@@ -107,18 +120,24 @@ class Summary:
             self.segments.append(Overlapped(_is_awaited_later=overlaps, _beside=beside, **fields))
         else:
             self.segments.append(Segment(**fields))
-        self.exact &= at.known or not any(per_run)
-        return per_run[0] * at.times, per_run[1] * at.times, per_run[2] * at.times
+        if not at.known and any(per_run):
+            self.exact = False
+        crossings, to_host, to_device = per_run
+        return crossings * at.times, to_host * at.times, to_device * at.times
 
     def _host(self, segment: HostSegment, at: Position, feeds_loop: bool, overlaps: bool) -> Totals:
         devices = segment.units[0].scope.devices
         split = [var for var in segment.invars if var in self._sharded and devices > 1]
-        gathered = _crossing_bytes(split) if segment.route == "callback" else 0
+        gathered = 0
+        if segment.route == "callback":
+            gathered = _crossing_bytes(split)
         if split:
             self._sharded.update(var for var in segment.outvars if tracing.array_type(var).shape)
         self.occurrences.append(Occurrence(segment, at, gathered, feeds_loop, overlaps))
         sent, received = _crossing_bytes(segment.invars), _crossing_bytes(segment.outvars)
-        note = f"; gathers its operands from {devices} devices" if gathered else ""
+        note = ""
+        if gathered:
+            note += f"; gathers its operands from {devices} devices"
         if overlaps:
             note += "; in the background"
         elif segment.can_overlap:
@@ -138,26 +157,29 @@ class Summary:
             primitives=_names(segment.work),
             overlaps=overlaps,
         )
-        self._in_flight += [segment] * overlaps
+        if overlaps:
+            self._in_flight.append(segment)
         return totals
 
     def _end_device_segment(self, at: Position) -> Totals:
-        units, self._on_device = self._on_device, []
-        if not (eqns := eqns_of(units)):
+        units = self._on_device
+        self._on_device = []
+        eqns = eqns_of(units)
+        if not eqns:
             return 0, 0, 0
-        moves = [
-            pair for e in filter(_jaxprs.is_transfer, eqns) for pair in zip(e.invars, e.outvars)
-        ]
-        fetched = _crossing_bytes(b for a, b in moves if _jaxprs.in_host_memory(a.aval))
-        stored = _crossing_bytes(a for a, b in moves if _jaxprs.in_host_memory(b.aval))
+        fetched, stored = _host_memory_traffic(eqns)
         marks = [unit.scope.mark for unit in units if unit.scope.mark]
         pinned = list(dict.fromkeys(mark.name for mark in marks if mark.side == "device"))
         cut = [u.eqns[0].primitive.name for u in units if u.scope.on_host and u.eqns[0].effects]
-        reasons = ["marked on_device"] * bool(pinned)
+        primitives = _names(eqns)
+        calls = [name for name in primitives if name in equations.OTHER_CROSSINGS]
+
+        reasons = []
+        if pinned:
+            reasons.append("marked on_device")
         reasons += [f"{name} cannot run on the host" for name in dict.fromkeys(cut)]
         reasons += dict.fromkeys(note for unit in units for note in unit.notes)
-        primitives = _names(eqns)
-        if calls := [name for name in primitives if name in equations.OTHER_CROSSINGS]:
+        if calls:
             reasons.append(f"{', '.join(calls)} also uses the host, and is not counted")
         return self._record(
             at,
@@ -173,32 +195,73 @@ class Summary:
         )
 
     def _control_flow(self, unit: Unit, at: Position, feeding: set[int]) -> Totals:
-        eqn, parts = unit.eqns[0], []
+        eqn = unit.eqns[0]
         name = eqn.primitive.name
         ordinal = self._ordinals[at.path, name]
         self._ordinals[at.path, name] += 1
+        parts = []
         for index, block in enumerate(unit.blocks):
             feeds = {i for i in feeding if i < len(block.outvars)}
             if name in equations.LOOPS:
-                carry = equations.Loop(eqn).split(eqn.invars)[2]
+                _, _, carry, _ = equations.Loop(eqn).split(eqn.invars)
                 feeds.update(range(min(len(carry), len(block.outvars))))
             parts.append(self.add(block, _inside(eqn, ordinal, index, at), feeds))
-        return _combined(parts, max if name == equations.COND else sum)
+        if name == equations.COND:
+            return _combined(parts, max)
+        return _combined(parts)
+
+
+def _needed_for(block: Block, indices: set[int]) -> set[Var]:
+    """The results of `block` with these indices, and all the variables that they depend on."""
+    results = [block.outvars[i] for i in indices]
+    if not results:
+        return set()
+    needed = set(_jaxprs.variables(results))
+    for eqn in _jaxprs.live(eqns_of(block.units), results, lambda _: False):
+        needed.update(_jaxprs.variables(eqn.invars))
+    return needed
+
+
+def _host_memory_traffic(eqns: Iterable[JaxprEqn]) -> tuple[int, int]:
+    """The bytes that `eqns` fetch from host memory, and the bytes that they store in it."""
+    fetched, stored = [], []
+    for eqn in filter(_jaxprs.is_transfer, eqns):
+        for source, destination in zip(eqn.invars, eqn.outvars):
+            if _jaxprs.in_host_memory(source.aval):
+                fetched.append(destination)
+            if _jaxprs.in_host_memory(destination.aval):
+                stored.append(source)
+    return _crossing_bytes(fetched), _crossing_bytes(stored)
 
 
 def _inside(eqn: JaxprEqn, ordinal: int, index: int, at: Position) -> Position:
-    """The position of jaxpr number `index` of `eqn`, which has `ordinal` of its kind before it."""
+    """The position of jaxpr number `index` of the control flow `eqn`, which is itself at `at`.
+
+    `ordinal` is the number of earlier equations with the same primitive and the same path.
+    """
     name = eqn.primitive.name
-    label, trips, shards = f"{'remat' if name == equations.REMAT else name}[{ordinal}]", 1, 1
-    if name == equations.COND:
-        label = f"{name}#{ordinal + 1}[{index}]" if ordinal else f"{name}[{index}]"
+    label = f"{name}[{ordinal}]"
+    trips = shards = 1
+    if name == equations.REMAT:
+        label = f"remat[{ordinal}]"
+    elif name == equations.COND:
+        label = f"{name}[{index}]"
+        if ordinal:
+            label = f"{name}#{ordinal + 1}[{index}]"
     elif name == equations.WHILE and index == equations.Loop(eqn).test_index:
-        label, trips = f"{label}.test", 2  # One trip tests twice.
-    elif name == equations.SCAN and isinstance(length := equations.Loop(eqn).length, int):
-        trips = length
+        label += ".test"
+        trips = 2  # A loop that makes one trip runs its test twice.
+    elif name == equations.SCAN:
+        length = equations.Loop(eqn).length
+        if isinstance(length, int):
+            trips = length
     elif name == equations.SHARD_MAP:
         shards = math.prod(equations.ShardMap(eqn).sizes.values())
-    known = at.known and name in (equations.SCAN, equations.REMAT, equations.SHARD_MAP)
-    in_while = at.in_while or name == equations.WHILE
-    path, repeats = (*at.path, label), (*at.repeats, trips * shards)
-    return Position(path, at.trips * trips, at.shards * shards, known, in_while, repeats)
+    return Position(
+        path=(*at.path, label),
+        trips=at.trips * trips,
+        shards=at.shards * shards,
+        known=at.known and name in (equations.SCAN, equations.REMAT, equations.SHARD_MAP),
+        in_while=at.in_while or name == equations.WHILE,
+        repeats=(*at.repeats, trips * shards),
+    )

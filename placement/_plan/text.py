@@ -54,7 +54,9 @@ def walk(nodes: Sequence[Node], depth: int = 0) -> Iterator[tuple[int, Node]]:
 def _nest(segments: Sequence[Segment], depth: int) -> tuple[Node, ...]:
     def component(segment: Segment) -> str:
         components = segment.path.split("/")
-        return components[depth] if depth < len(components) else ""
+        if depth < len(components):
+            return components[depth]
+        return ""
 
     nodes: list[Node] = []
     for label, group in groupby(segments, component):
@@ -66,17 +68,19 @@ def _nest(segments: Sequence[Segment], depth: int) -> tuple[Node, ...]:
 
 
 def _fold(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    # Like nodes get the same number, which is cheap to compare.
     numbers: dict[Hashable, int] = {}
     keys = [numbers.setdefault(_likeness(node), len(numbers)) for node in nodes]
     folded: list[Node] = []
     start = 0
     while start < len(nodes):
+        node = nodes[start]
         size, times = _longest_repeat(keys, start)
         end = start + size * times
         if times > 1:
             group = list(map(_merge, nodes[start : start + size], nodes[end - size : end]))
             folded.append(Frame("repeat", f"repeated {times:,} times", _fold(group)))
-        elif isinstance(node := nodes[start], Frame):
+        elif isinstance(node, Frame):
             folded.append(replace(node, children=_fold(node.children)))
         else:
             folded.append(node)
@@ -86,25 +90,31 @@ def _fold(nodes: Sequence[Node]) -> tuple[Node, ...]:
 
 def _longest_repeat(keys: list[int], start: int) -> tuple[int, int]:
     """The size and count of the group at `start` whose folding hides the most, or `(1, 1)`."""
-    best, most_hidden = (1, 1), _FEWEST_HIDDEN - 1
+    best = 1, 1
+    most_hidden = _FEWEST_HIDDEN - 1
     for size in range(1, min(_LONGEST_GROUP, (len(keys) - start) // 2) + 1):
         if keys[start + size] != keys[start]:
             continue
-        group, times = keys[start : start + size], 1
+        group = keys[start : start + size]
+        times = 1
         while keys[start + size * times : start + size * (times + 1)] == group:
             times += 1
-        if (hidden := size * (times - 1)) > most_hidden:
-            best, most_hidden = (size, times), hidden
+        hidden = size * (times - 1)
+        if hidden > most_hidden:
+            best = size, times
+            most_hidden = hidden
     return best
 
 
 def _likeness(node: Node) -> Hashable:
-    """Equal for nodes that read the same but for numbering, as an unrolled Python loop's do."""
+    """A key shared by nodes that differ only in numbering, like the steps of an unrolled loop."""
     if isinstance(node, Segment):
         return replace(node, name=re.sub(r"\d+", "0", node.name), path="", primitives=())
     # A cond's index is its branch. Branches are alternatives, so they never repeat each other.
-    is_branch = re.match(r"cond[#\[]", node.label)
-    label = re.sub(r"#\d+" if is_branch else r"\d+", "", node.label)
+    if re.match(r"cond[#\[]", node.label):
+        label = re.sub(r"#\d+", "", node.label)
+    else:
+        label = re.sub(r"\d+", "", node.label)
     return label, tuple(map(_likeness, node.children))
 
 
@@ -119,9 +129,12 @@ def _merge(first: Node, last: Node) -> Node:
 
 
 def _range(first: str, last: str) -> str:
+    if first == last:
+        return first
     # In a fold within a fold, both ends are ranges already.
-    start, end = first.partition(" .. ")[0], last.rpartition(" .. ")[2]
-    return first if first == last else f"{start} .. {end}"
+    start = first.partition(" .. ")[0]
+    end = last.rpartition(" .. ")[2]
+    return f"{start} .. {end}"
 
 
 def render_text(plan: Plan) -> str:
@@ -129,13 +142,16 @@ def render_text(plan: Plan) -> str:
     blocks = [wrap(verdict(plan), rest="  ")]
     if plan.segments:
         blocks.append(_table(plan.segments))
-    if estimate := memory(plan):
+    estimate = memory(plan)
+    if estimate:
         blocks.append(wrap(estimate))
     if not plan.exact:
         blocks.append(wrap(INEXACT))
     if plan.advice:
-        items = [line for item in plan.advice for line in wrap(item, first="- ", rest="  ")]
-        blocks.append(["Advice:", *items])
+        lines = ["Advice:"]
+        for item in plan.advice:
+            lines += wrap(item, first="- ", rest="  ")
+        blocks.append(lines)
     return "\n\n".join("\n".join(block) for block in blocks)
 
 
@@ -149,7 +165,9 @@ def _table(segments: tuple[Segment, ...]) -> list[str]:
     # What the other columns leave is too narrow to wrap a reason in. So unless every reason fits
     # beside its row, each goes underneath.
     beside = span(fit(rows, 2 * WIDTH)) <= WIDTH
-    shown = len(HEADER) if beside else len(HEADER) - 1
+    shown = len(HEADER)
+    if not beside:
+        shown -= 1
     widths = fit([row[:shown] for row in rows])
 
     lines = align(HEADER[:shown], widths, NUMERIC)
