@@ -34,9 +34,11 @@ def segments(
 
 def refuse_if_in_kernel(unit: Unit) -> None:
     """XLA compiles the function of a `reduce` into a kernel, and aborts if that needs the host."""
-    if not equations.is_combining(eqn := unit.eqns[0]):
+    eqn = unit.eqns[0]
+    if not equations.is_combining(eqn):
         return
-    for segment in (segment for block in unit.blocks for segment in block.segments()):
+    segments_inside = (segment for block in unit.blocks for segment in block.segments())
+    for segment in segments_inside:
         if segment.route == "callback" or segment.target.real.is_accelerator:
             raise PlacementError(
                 f"{_source.describe(segment.name, segment.line)} is to run on the host, but "
@@ -50,17 +52,19 @@ def without_dead_work(block: Block) -> Block:
     kept = _jaxprs.live(eqns, block.outvars, equations.has_side_effect)
     if len(kept) == len(eqns):
         return block
-    live, units = set(kept), []
+    live = set(kept)
+    units = []
     for unit in block.units:
         if live.issuperset(unit.eqns):
             units.append(unit)
-        elif some := [eqn for eqn in unit.eqns if eqn in live]:
-            units.append(dataclasses.replace(unit, eqns=some))
+        elif not live.isdisjoint(unit.eqns):
+            remaining = [eqn for eqn in unit.eqns if eqn in live]
+            units.append(dataclasses.replace(unit, eqns=remaining))
     return block.with_units(units)
 
 
 def _read_by_others(groups: Sequence[schedule.Group], results: Sequence[Atom]) -> set[Var]:
-    """Of the values that a host group defines, at least those that it must hand on."""
+    """A set that has every value that a host group must hand on to other work or to `results`."""
     shared = set(_jaxprs.variables(results))
     for group in groups:
         eqns = eqns_of(group.units)
@@ -74,7 +78,8 @@ def _read_by_others(groups: Sequence[schedule.Group], results: Sequence[Atom]) -
 def _crossing(work: list[Unit], route: Route, shared: set[Var], target: Target) -> list[Unit]:
     """A segment, between the device equations that hand its operands and results over."""
     eqns = eqns_of(work)
-    before, after = _passed_through(eqns, shared), []
+    before = _passed_through(eqns, shared)
+    after: list[JaxprEqn] = []
     passed = {var for eqn in before for var in eqn.outvars}
     outvars = [v for eqn in eqns for v in eqn.outvars if v in shared and v not in passed]
     body, invars = _host_program(eqns, outvars, offloaded=route == "compute_on")
@@ -84,7 +89,8 @@ def _crossing(work: list[Unit], route: Route, shared: set[Var], target: Target) 
         copies = {var: _jaxprs.on_device(var) for var in stored}
         before += [equations.transfer(v, copies[v], eqns[0]) for v in invars if v in copies]
         after += [equations.transfer(copies[v], v, eqns[0]) for v in outvars if v in copies]
-        invars, outvars = ([copies.get(v, v) for v in side] for side in (invars, outvars))
+        invars = [copies.get(var, var) for var in invars]
+        outvars = [copies.get(var, var) for var in outvars]
     hosts = [unit.host for unit in work if unit.host]
     segment = HostSegment(
         name=_few([name for host in hosts for name in host.names], "+"),
@@ -97,17 +103,32 @@ def _crossing(work: list[Unit], route: Route, shared: set[Var], target: Target) 
         body=body,
         units=work,
     )
-    first = next(unit for unit in work if unit.host).eqns[0]
-    source = first.source_info.replace(name_stack=first.source_info.name_stack.extend(segment.name))
-    params = {"segment": segment}
-    eqn = first.replace(list(invars), outvars, segment_p, params, body.effects, source)
+    steps = [*before, *after]
+    if outvars or body.effects:
+        steps = [*before, _equation_of(segment), *after]
     scope = dataclasses.replace(work[0].scope, mark=None)
-    steps = [*before, *([eqn] if outvars or body.effects else []), *after]
     return [Unit((step,), scope) for step in steps]
 
 
+def _equation_of(segment: HostSegment) -> JaxprEqn:
+    """The equation that runs `segment`. It has the source of the segment's first host equation."""
+    first = next(unit for unit in segment.units if unit.host).eqns[0]
+    name_stack = first.source_info.name_stack.extend(segment.name)
+    return first.replace(
+        invars=list(segment.invars),
+        outvars=list(segment.outvars),
+        primitive=segment_p,
+        params={"segment": segment},
+        effects=segment.body.effects,
+        source_info=first.source_info.replace(name_stack=name_stack),
+    )
+
+
 def _passed_through(eqns: Sequence[JaxprEqn], shared: set[Var]) -> list[JaxprEqn]:
-    """The annotations of inputs that later work reads. Those values need not cross."""
+    """The equations that only annotate an input, and whose results later work reads.
+
+    They can run on the device, so that their results need not cross.
+    """
     computed: set[Var] = set()
     annotations = []
     for eqn in eqns:
@@ -123,14 +144,16 @@ def _host_program(
 ) -> tuple[Jaxpr, list[Var]]:
     """`eqns` as a closed jaxpr without marks, meshes or memory spaces, and the values it reads."""
     reads = _jaxprs.free_variables(eqns)
-    invars, out = _bare_variables(reads), []
+    invars = _bare_variables(reads)
+    out: list[JaxprEqn] = []
     results = _for_cpu(tracing.build(reads, outvars, eqns), invars, out, offloaded, None)
     if offloaded and out and results:
         # The TPU and CUDA compilers abort if a result is an operand, or simplifies to one.
         held = _jaxprs.fresh(results)
         out.append(equations.barrier(results, held, out[-1]))
         results = held
-    used = set(_jaxprs.variables([*results, *(atom for eqn in out for atom in eqn.invars)]))
+    operands = [atom for eqn in out for atom in eqn.invars]
+    used = set(_jaxprs.variables([*results, *operands]))
     out = [_without_unused_handle(eqn, used) for eqn in out]
     body = _jaxprs.with_constants([var for var in invars if var in used], results, out)
     return body, [outer for outer, inner in zip(reads, invars) if inner in used]
@@ -140,16 +163,20 @@ def _bare_variables(atoms: Sequence[Atom]) -> list[Var]:
     return [Var(tracing.bare(atom.aval)) for atom in atoms]
 
 
+def _bare_if_literal(atom: Atom) -> Atom:
+    if type(atom) is Literal:
+        return Literal(atom.val, tracing.bare(atom.aval))
+    return atom
+
+
 def _for_cpu(
     jaxpr: Jaxpr, args: Sequence[Atom], out: list[JaxprEqn], offloaded: bool, site: NameStack | None
 ) -> list[Atom]:
-    """Inline `jaxpr` into `out`, with all calls in it. `site` has the names of those around it."""
-
-    def bare(atoms: Sequence[Atom]) -> list[Atom]:
-        return [Literal(a.val, tracing.bare(a.aval)) if type(a) is Literal else a for a in atoms]
+    """Inline `jaxpr` and all calls in it into `out`. `site` names the calls around `jaxpr`."""
 
     def nested(inner: Jaxpr) -> Jaxpr:
-        invars, eqns = _bare_variables(inner.invars), []
+        invars = _bare_variables(inner.invars)
+        eqns: list[JaxprEqn] = []
         outvars = _for_cpu(inner, invars, eqns, offloaded, None)
         return tracing.build(invars, outvars, eqns, like=inner)
 
@@ -157,23 +184,33 @@ def _for_cpu(
         if equations.is_annotation(eqn):
             return operands
         source = eqn.source_info
-        source = source if site is None else source.replace(name_stack=site + source.name_stack)
-        if call := equations.callee(eqn.replace(operands), "cpu"):
+        if site is not None:
+            source = source.replace(name_stack=site + source.name_stack)
+        call = equations.callee(eqn.replace(operands), "cpu")
+        if call is not None:
             return _for_cpu(*call, out, offloaded, source.name_stack)
         params = {name: _unsharded(value) for name, value in eqn.params.items()}
         params = equations.with_precision(params, precision_on_host)
-        ctx, results = context.for_host(eqn.ctx, offloaded), _bare_variables(eqn.outvars)
-        eqn = eqn.replace(bare(operands), results, params=params, source_info=source, ctx=ctx)
-        inside = list(map(nested, equations.subjaxprs(eqn)))
-        out.append(equations.with_subjaxprs(eqn, inside) if inside else eqn)
+        ctx = context.for_host(eqn.ctx, offloaded)
+        operands = [_bare_if_literal(atom) for atom in operands]
+        results = _bare_variables(eqn.outvars)
+        eqn = eqn.replace(operands, results, params=params, source_info=source, ctx=ctx)
+        inside = [nested(inner) for inner in equations.subjaxprs(eqn)]
+        if inside:
+            eqn = equations.with_subjaxprs(eqn, inside)
+        out.append(eqn)
         return results
 
-    return bare(_jaxprs.replay(jaxpr, args, visit))
+    return [_bare_if_literal(atom) for atom in _jaxprs.replay(jaxpr, args, visit)]
 
 
 def _unsharded(value: object) -> object:
-    items = value if type(value) is tuple else (value,)
-    return None if any(isinstance(item, jax.NamedSharding) for item in items) else value
+    """`None` in place of a parameter that is a sharding, or a tuple with a sharding in it."""
+    if isinstance(value, jax.NamedSharding):
+        return None
+    if type(value) is tuple and any(isinstance(item, jax.NamedSharding) for item in value):
+        return None
+    return value
 
 
 def _without_unused_handle(eqn: JaxprEqn, used: set[Var]) -> JaxprEqn:
@@ -188,23 +225,35 @@ def _without_unused_handle(eqn: JaxprEqn, used: set[Var]) -> JaxprEqn:
 def _few(words: Sequence[str], separator: str, most: int = 4) -> str:
     """The first of the distinct `words`, and how many more there are."""
     distinct = list(dict.fromkeys(words))
-    rest = len(distinct) - most
-    return separator.join(distinct[:most]) + (f"{separator}{rest} more" if rest > 0 else "")
+    shown = distinct[:most]
+    if len(distinct) > most:
+        shown.append(f"{len(distinct) - most} more")
+    return separator.join(shown)
+
+
+def _operations(units: Sequence[Unit]) -> list[JaxprEqn]:
+    """The equations of `units` at every depth, except for the calls."""
+    eqns = _jaxprs.walk(eqns_of(units), "cpu")
+    return [eqn for eqn in eqns if not equations.callee(eqn, "cpu")]
 
 
 def _reason(work: Sequence[Unit], route: Route, target: Target) -> str:
-    def operations(units: Sequence[Unit]) -> list[JaxprEqn]:
-        return [e for e in _jaxprs.walk(eqns_of(units), "cpu") if not equations.callee(e, "cpu")]
-
+    """What a plan says about why a segment takes `route`, and what the passes did to its work."""
     hosts = [unit.host for unit in work if unit.host]
     causes = [host.reason for host in hosts if host.reason and host.route in (route, None)]
-    if not causes and not target.asked.is_accelerator:
-        causes = ["on a cpu, compute_on runs everything inline"]
-    elif not causes:
-        names = [e.primitive.name for e in operations(work) if not equations.is_annotation(e)]
-        names.sort(key=lambda name: name in equations.CHEAP)
-        causes = [f"{target.asked.name} supports {_few(names, ', ', 3)} under compute_on"]
+    if not causes:
+        causes = [_reason_for_compute_on(work, target)]
     notes = [note for unit in work if unit.host for note in unit.notes]
-    if glue := [eqn.primitive.name for eqn in operations([u for u in work if not u.host])]:
-        notes.append(f"moved here to save a crossing: {_few(glue, ', ')}")
+    glue = _operations([unit for unit in work if not unit.host])
+    if glue:
+        names = [eqn.primitive.name for eqn in glue]
+        notes.append(f"moved here to save a crossing: {_few(names, ', ')}")
     return "; ".join([_few(causes, "; ", 2), *dict.fromkeys(notes)])
+
+
+def _reason_for_compute_on(work: Sequence[Unit], target: Target) -> str:
+    if not target.asked.is_accelerator:
+        return "on a cpu, compute_on runs everything inline"
+    names = [eqn.primitive.name for eqn in _operations(work) if not equations.is_annotation(eqn)]
+    names.sort(key=lambda name: name in equations.CHEAP)
+    return f"{target.asked.name} supports {_few(names, ', ', 3)} under compute_on"

@@ -39,7 +39,11 @@ class WorkFinder:
         self._search = Search(False, self._is_work, self._inside)
 
     def needs_work(self, eqn: JaxprEqn) -> bool:
-        """Whether `eqn` is or holds a mark or work that the device lacks, or holds a transfer."""
+        """Whether the passes have anything to do for `eqn`.
+
+        They do for a mark, for an operation that the device lacks, and for an equation that holds
+        either of those or a transfer. A transfer by itself needs no work.
+        """
         if eqn.primitive in self.ordinary:
             return False
         if eqn.primitive in MARKS:
@@ -62,7 +66,8 @@ class WorkFinder:
         if eqn.primitive.name == equations.COMPUTE_ON:
             return contents_of_equation(eqn).marks
         if equations.depends_on_platform(eqn) and not effects.OURS.isdisjoint(eqn.effects):
-            return True  # JAX cannot lower it if only a branch that it drops has a token.
+            # JAX drops the branches for other platforms, and fails if only those have a token.
+            return True
         if not equations.subjaxprs(eqn) and self.target.always_runs(eqn.primitive):
             self.ordinary.add(eqn.primitive)
         return self.target.needs_host(eqn)
@@ -87,9 +92,13 @@ class Inliner:
     def block(self, jaxpr: Jaxpr, scope: Scope, bound: Sequence[Atom | None]) -> Block:
         """The block of `jaxpr`. It reads the atoms in `bound` in place of its first inputs."""
         invars = _jaxprs.fresh(jaxpr.invars)
-        args = [*(atom or var for atom, var in zip(bound, invars)), *invars[len(bound) :]]
+        args: list[Atom] = list(invars)
+        for index, atom in enumerate(bound[: len(invars)]):
+            if atom is not None:
+                args[index] = atom
         units: list[Unit] = []
-        return Block(invars, self._inline(jaxpr, args, scope, units, None), units)
+        outvars = self._inline(jaxpr, args, scope, units, None)
+        return Block(invars, outvars, units)
 
     def _inline(
         self,
@@ -100,10 +109,12 @@ class Inliner:
         site: SourceInfo | None,
     ) -> list[Atom]:
         """Append the units of `jaxpr` to `out`. `site` is the source of the call, if it has one."""
-        defined, ordinary = self._defined, self._finder.ordinary
+        defined = self._defined
+        ordinary = self._finder.ordinary
 
         def visit(eqn: JaxprEqn, operands: list[Atom]) -> Sequence[Atom]:
-            # Copying costs as much as all else in partitioning, so most equations are kept.
+            # Copying every equation would cost as much as all the rest of partitioning, so an
+            # equation is copied only if it has to change.
             if site is not None or not defined.isdisjoint(eqn.outvars):
                 source = _called_at(eqn.source_info, site)
                 eqn = eqn.replace(operands, _jaxprs.fresh(eqn.outvars), source_info=source)
@@ -124,16 +135,22 @@ class Inliner:
         return _jaxprs.replay(jaxpr, args, visit)
 
     def _expand(self, eqn: JaxprEqn, scope: Scope, out: list[Unit]) -> list[Atom] | None:
-        """If `eqn` is a region or a call to inline, do that and return its results."""
+        """If `eqn` is a region or a call to inline, append its units and return its results."""
         if eqn.primitive is region_p:
             return self._region(eqn, scope, out)
         if eqn.primitive is python_p and eqn.params["call"].multiplies_by_jacobian:
             return self._inline(_as_product(eqn, scope), eqn.invars, scope, out, _site(eqn, None))
-        if scope.on_host_memory and (selecting := parts.without_branches(eqn, scope)):
-            return self._inline(selecting, eqn.invars, scope, out, _site(eqn, None))
-        # In `on_device` too a `jit` is inlined, since it would tie a streamed region's parts.
-        is_open = scope.on_host or (scope.mark and eqn.primitive.name == equations.JIT)
-        if not (self._finder.needs_work(eqn) or is_open) or not (call := self._callee(eqn, scope)):
+        if scope.on_host_memory:
+            selecting = parts.without_branches(eqn, scope)
+            if selecting is not None:
+                return self._inline(selecting, eqn.invars, scope, out, _site(eqn, None))
+        # A `jit` is inlined inside `on_device` too. Left as one equation, it would tie the parts of
+        # a streamed region together.
+        is_marked_jit = scope.mark is not None and eqn.primitive.name == equations.JIT
+        if not (self._finder.needs_work(eqn) or scope.on_host or is_marked_jit):
+            return None
+        call = self._callee(eqn, scope)
+        if call is None:
             return None
         if eqn.primitive is program_p:
             program = eqn.params["program"]
@@ -149,18 +166,24 @@ class Inliner:
                 return eqn.params["add_bars"](eqn.params["call_jaxpr"]), eqn.invars
         if eqn.primitive is wide_p:
             return None  # No pass may cut it, so only `assemble` opens it.
-        if equations.is_recomputation(eqn) or (equations.pins_shardings(eqn) and not scope.on_host):
+        if equations.is_recomputation(eqn):
             return None
-        return equations.callee(eqn, "cpu" if scope.on_host else self._finder.target.asked.jax_name)
+        if scope.on_host:
+            return equations.callee(eqn, "cpu")
+        if equations.pins_shardings(eqn):
+            return None
+        return equations.callee(eqn, self._finder.target.asked.jax_name)
 
     def _region(self, eqn: JaxprEqn, scope: Scope, out: list[Unit]) -> list[Atom]:
-        mark, body = eqn.params["mark"], eqn.params["call_jaxpr"]
+        mark = eqn.params["mark"]
+        body = eqn.params["call_jaxpr"]
         if absorbs(scope.mark, mark):
             return self._inline(body, eqn.invars, scope, out, _site(eqn, mark.name))
         background = mark.background or (mark.side == "host" and scope.in_background)
         mark = dataclasses.replace(mark, line=scope.line_of(eqn, mark.line), background=background)
-        uses = any(_jaxprs.in_host_memory(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
-        inner = dataclasses.replace(scope, mark=mark, on_host_memory=uses, line=mark.line)
+        atoms = (*eqn.invars, *eqn.outvars)
+        on_host_memory = any(_jaxprs.in_host_memory(atom.aval) for atom in atoms)
+        inner = dataclasses.replace(scope, mark=mark, on_host_memory=on_host_memory, line=mark.line)
         units: list[Unit] = []
         results = self._inline(body, eqn.invars, inner, units, _site(eqn, mark.name))
         out.append(Unit((eqn,), scope, blocks=[Block((), results, units)]))
@@ -191,4 +214,6 @@ def _called_at(source: SourceInfo, site: SourceInfo | None) -> SourceInfo:
 
 def _site(eqn: JaxprEqn, name: str | None) -> SourceInfo:
     source = eqn.source_info
-    return source.replace(name_stack=source.name_stack.extend(name)) if name else source
+    if not name:
+        return source
+    return source.replace(name_stack=source.name_stack.extend(name))

@@ -1,4 +1,4 @@
-"""The frozen form in which the passes hand work on: `Unit`s, in `Block`s."""
+"""The frozen values that the passes work on: `Unit`s of equations, in `Block`s."""
 
 import dataclasses
 import functools
@@ -24,13 +24,15 @@ Route = Literal["compute_on", "callback"]
 # How the values of a program are sharded, as far as that is known.
 Shardings = Mapping[Var, jax.NamedSharding]
 
-# Stands for a `HostSegment`, which is its parameter `segment`.
+# An equation of this primitive runs the `HostSegment` in its parameter `segment`.
 segment_p = _jaxprs.primitive("segment")
-# Where the results of the background segment in its parameter `segment` arrive.
+# An equation of this one waits for the results of the background segment in that same parameter.
 await_p = _jaxprs.primitive("await")
 
-# Glue may handle values up to this size, or a few times the size of the host's own.
-_SMALL_GLUE, _GLUE_GROWTH = 64 * 1024, 4
+# Glue may handle values of up to this many bytes,
+_SMALL_GLUE = 64 * 1024
+# or of up to this many times the size of the largest value in the host work next to it.
+_GLUE_GROWTH = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +41,7 @@ class Scope:
 
     Attributes:
         function: The name of the innermost program, for messages.
-        runtime: That of the outermost program.
+        runtime: The runtime of the outermost program.
         devices: How many devices the compiler partitions over. One inside `shard_map`.
         auto: Whether unmarked operations may move to the host.
         mark: The innermost mark.
@@ -70,12 +72,17 @@ class Scope:
 
     def line_of(self, eqn: JaxprEqn, default: str | None = None) -> str:
         found = _source.line_of(eqn.source_info.traceback) or _source.line_of(self.trace)
-        return found or (self.line if default is None else default)
+        if found:
+            return found
+        if default is not None:
+            return default
+        return self.line
 
     def inside(self, eqn: JaxprEqn) -> Self:
         """The scope of the jaxprs of `eqn`."""
-        is_mapped = eqn.primitive.name == equations.SHARD_MAP
-        devices = equations.ShardMap(eqn).automatic_devices if is_mapped else self.devices
+        devices = self.devices
+        if eqn.primitive.name == equations.SHARD_MAP:
+            devices = equations.ShardMap(eqn).automatic_devices
         trace = joined(eqn.source_info.traceback, self.trace)
         return dataclasses.replace(self, devices=devices, trace=trace)
 
@@ -89,7 +96,11 @@ def passed_in(shardings: Shardings, operands: Sequence[Atom], invars: Sequence[V
 
 
 def joined(inner: Traceback, outer: Traceback) -> Traceback:
-    return inner + outer if inner is not None and outer is not None else inner or outer
+    if inner is None:
+        return outer
+    if outer is None:
+        return inner
+    return inner + outer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,9 +141,9 @@ class Unit:
 
     Attributes:
         host: `None` for work on the device.
-        blocks: If the passes have looked inside its equation, one for each jaxpr of that.
+        blocks: One block for each jaxpr of its equation, if the passes have looked inside them.
         notes: What the passes did to it, for the plan.
-        part: Where it belongs, if its region is streamed.
+        part: The part that it belongs to, if its region is streamed.
         is_unopened: Whether it is control flow with work inside that is still to be placed.
     """
 
@@ -178,11 +189,16 @@ class Unit:
 
     @property
     def route(self) -> Route | None:
-        return None if self.host is None else self.host.route
+        if self.host is None:
+            return None
+        return self.host.route
 
     @property
     def segment(self) -> "HostSegment | None":
-        return self.eqns[0].params["segment"] if self.eqns[0].primitive is segment_p else None
+        eqn = self.eqns[0]
+        if eqn.primitive is not segment_p:
+            return None
+        return eqn.params["segment"]
 
     @property
     def largest_value(self) -> int:
@@ -228,8 +244,9 @@ class HostSegment:
     """The work of one crossing.
 
     Attributes:
-        body: From `invars` to `outvars`, free of marks and shardings. It holds its constants.
-        units: What was fused into it. Those without `host` are glue.
+        body: The jaxpr from `invars` to `outvars`. It has no marks or shardings, and it holds its
+            own constants.
+        units: The units that were fused into it. Those without `host` are glue.
     """
 
     name: str
@@ -245,7 +262,9 @@ class HostSegment:
     @property
     def work(self) -> Sequence[JaxprEqn]:
         """The equations of `body`, without the barrier that ends a `compute_on`."""
-        return self.body.eqns[:-1] if self.route == "compute_on" else self.body.eqns
+        if self.route == "compute_on":
+            return self.body.eqns[:-1]
+        return self.body.eqns
 
     @property
     def bodies(self) -> set[Body]:
@@ -280,7 +299,10 @@ class Block:
         before: dict[Unit, list[Unit]] = {}
         last_effect: list[Unit] = []
         for unit in self.units:
-            reads = unit.inputs if unit.host else unit.eqns[0].invars
+            if unit.host:
+                reads = unit.inputs
+            else:
+                reads = unit.eqns[0].invars
             before[unit] = [maker[v] for v in reads if type(v) is not core.Literal and v in maker]
             for eqn in unit.eqns:
                 for var in eqn.outvars:
@@ -298,15 +320,18 @@ class Block:
         """
         if not any(unit.may_fail for unit in self.units):
             return
-        effect, bodies = None, []
+        last_effect: Unit | None = None
+        bodies_since: list[Unit] = []
         for unit in self.units:
             if unit.has_exact_effect:
-                yield from ((body, unit) for body in bodies)
-                effect, bodies = unit, []
+                for body in bodies_since:
+                    yield body, unit
+                last_effect = unit
+                bodies_since = []
             elif unit.may_fail:
-                bodies.append(unit)
-                if effect is not None:
-                    yield effect, unit
+                bodies_since.append(unit)
+                if last_effect is not None:
+                    yield last_effect, unit
 
     def with_units(self, units: Sequence[Unit]) -> Self:
         return dataclasses.replace(self, units=units)
@@ -314,7 +339,8 @@ class Block:
     def segments(self) -> Iterator[HostSegment]:
         """The host segments at every depth."""
         for unit in self.units:
-            if segment := unit.segment:
+            segment = unit.segment
+            if segment is not None:
                 yield segment
             for block in unit.blocks:
                 yield from block.segments()

@@ -8,8 +8,11 @@ from jax.extend.core import Literal, Var
 from placement import _jaxprs
 from placement._compat import equations
 from placement._compat.tracing import Atom
-from placement._passes.ir import Block, Unit, eqns_of
+from placement._passes.ir import Block, HostWork, Unit, eqns_of
 from placement._targets.target import Target
+
+# The control flow that can move to the host along with the loop around it.
+_MOVES_WHOLE = (equations.COND, equations.SCAN, equations.REMAT)
 
 
 def optimize(loop: Unit, target: Target, finish: Callable[[Block], Block]) -> list[Unit]:
@@ -21,46 +24,69 @@ def optimize(loop: Unit, target: Target, finish: Callable[[Block], Block]) -> li
     view = equations.Loop(loop.eqns[0])
     repeats = view.length not in (0, 1)
     hoisted: list[Unit] = []
-    blocks, consts = [], []
+    blocks: list[Block] = []
+    consts: list[list[Atom]] = []
     for block, bound in zip(loop.blocks, view.constants()):
         block = Block(block.invars[len(bound) :], block.outvars, block.units)
         if repeats:
             invariant, block = _hoisted(block)
             hoisted += [u.noting(f"hoisted out of a {view.eqn.primitive.name}") for u in invariant]
-        arrays = {id(atom.val): atom for atom in bound if _jaxprs.is_array_literal(atom)}
-        names = {key: Var(atom.aval) for key, atom in arrays.items()}
-        block = finish(reading_operands(block, names))
-        local, sources = set(block.invars), {names[key]: atom for key, atom in arrays.items()}
-        free = _jaxprs.free_variables(eqns_of(block.units), block.outvars)
-        closed_over = [var for var in free if var not in local]
-        consts.append([sources.get(var, var) for var in closed_over])
-        blocks.append(Block([*closed_over, *block.invars], block.outvars, block.units))
-    if repeats and any(u.host for u in _leaves(blocks)) and (whole := _on_host_whole(loop, target)):
-        return [whole]
+        block, operands = _closed(block, bound, finish)
+        blocks.append(block)
+        consts.append(operands)
+    if repeats and any(unit.host for unit in _leaves(blocks)):
+        whole = _on_host_whole(loop, target)
+        if whole is not None:
+            return [whole]
     return [*hoisted, Unit((view.with_constants(consts),), loop.scope, blocks=blocks)]
+
+
+def _closed(
+    block: Block, bound: Sequence[Atom], finish: Callable[[Block], Block]
+) -> tuple[Block, list[Atom]]:
+    """Finish `block`, and give it a first input for each outer value that it reads.
+
+    Returns the new block, and the operands that the loop must pass for those inputs.
+    """
+    arrays = {id(atom.val): atom for atom in bound if _jaxprs.is_array_literal(atom)}
+    names = {key: Var(atom.aval) for key, atom in arrays.items()}
+    sources = {names[key]: atom for key, atom in arrays.items()}
+    block = finish(reading_operands(block, names))
+    local = set(block.invars)
+    free = _jaxprs.free_variables(eqns_of(block.units), block.outvars)
+    closed_over = [var for var in free if var not in local]
+    operands = [sources.get(var, var) for var in closed_over]
+    return Block([*closed_over, *block.invars], block.outvars, block.units), operands
 
 
 def reading_operands(block: Block, operands: dict[int, Var]) -> Block:
     """`block` with its device work reading variables in place of the literals with these ids.
 
-    Host work holds its constants. On the device, each block's own copy would be compiled in.
+    Host work keeps its literals. If device work did too, the compiler would build a separate copy
+    of the array into the program for each block that reads it.
     """
-
-    def read(atoms: Sequence[Atom]) -> list[Atom]:
-        return [operands.get(id(a.val), a) if isinstance(a, Literal) else a for a in atoms]
-
-    def reading(unit: Unit) -> Unit:
-        return dataclasses.replace(unit, eqns=[eqn.replace(read(eqn.invars)) for eqn in unit.eqns])
-
     if not operands:
         return block
-    units = [unit if unit.host else reading(unit) for unit in block.units]
-    return Block(block.invars, read(block.outvars), units)
+
+    def read(atom: Atom) -> Atom:
+        if isinstance(atom, Literal):
+            return operands.get(id(atom.val), atom)
+        return atom
+
+    def reading(unit: Unit) -> Unit:
+        if unit.host:
+            return unit
+        eqns = [eqn.replace(list(map(read, eqn.invars))) for eqn in unit.eqns]
+        return dataclasses.replace(unit, eqns=eqns)
+
+    units = [reading(unit) for unit in block.units]
+    return Block(block.invars, [read(atom) for atom in block.outvars], units)
 
 
 def _hoisted(block: Block) -> tuple[list[Unit], Block]:
     """The traced host work that is the same in every step, with what it needs, and the rest."""
-    changing, invariant = set(block.invars), []
+    changing = set(block.invars)
+    invariant: list[Unit] = []
     for unit in block.units:
         stays = any(eqn.effects for eqn in unit.eqns) or unit.is_python or unit.blocks
         if stays or not changing.isdisjoint(unit.inputs):
@@ -70,18 +96,24 @@ def _hoisted(block: Block) -> tuple[list[Unit], Block]:
     traced = set(eqns_of(unit for unit in invariant if unit.is_traced))
     needed = set(_jaxprs.live(eqns_of(invariant), (), traced.__contains__))
     rest = [unit for unit in block.units if unit.eqns[0] not in needed]
-    return [unit for unit in invariant if unit.eqns[0] in needed], block.with_units(rest)
+    hoisted = [unit for unit in invariant if unit.eqns[0] in needed]
+    return hoisted, block.with_units(rest)
 
 
 def _leaves(blocks: Sequence[Block]) -> Iterator[Unit]:
     """The units in `blocks`, and in the control flow there that can move to the host whole."""
-    for unit in (unit for block in blocks for unit in block.units):
-        can_move = unit.eqns[0].primitive.name in (equations.COND, equations.SCAN, equations.REMAT)
-        yield from _leaves(unit.blocks) if unit.blocks and can_move else [unit]
+    for block in blocks:
+        for unit in block.units:
+            if unit.blocks and unit.eqns[0].primitive.name in _MOVES_WHOLE:
+                yield from _leaves(unit.blocks)
+            else:
+                yield unit
 
 
 def _on_host_whole(loop: Unit, target: Target) -> Unit | None:
-    eqn, leaves = loop.eqns[0], list(_leaves(loop.blocks))
+    """`loop` as one unit of host work, if it holds only traced host work and glue."""
+    eqn = loop.eqns[0]
+    leaves = list(_leaves(loop.blocks))
     work = [unit.host for unit in leaves if unit.host]
     if any(host.is_python for host in work) or eqn.effects:
         return None
@@ -92,8 +124,20 @@ def _on_host_whole(loop: Unit, target: Target) -> Unit | None:
         return None
     if any(_jaxprs.in_host_memory(var.aval) for var in loop.inputs):
         return None
+    whole = _as_one(work, loop, target)
+    if whole is None:
+        return None
+    note = f"the whole {eqn.primitive.name} runs on the host"
+    return Unit(loop.eqns, loop.scope, whole, notes=(note,))
+
+
+def _as_one(work: Sequence[HostWork], loop: Unit, target: Target) -> HostWork | None:
+    """The host `work` of `loop` merged into one, or `None` if no one route suits all of it."""
+    # For each route that some of the work must take, the first work that must take it.
     fixed = {host.route: host for host in reversed(work) if host.route}
-    found = None if "callback" in fixed else target.obstacle(loop.eqns, loop.scope.devices > 1)
+    found = None
+    if "callback" not in fixed:
+        found = target.obstacle(loop.eqns, loop.scope.devices > 1)
     if "compute_on" in fixed and ("callback" in fixed or found):
         return None
     names = tuple(dict.fromkeys(name for host in work for name in host.names))
@@ -101,6 +145,6 @@ def _on_host_whole(loop: Unit, target: Target) -> Unit | None:
     first = next(iter(fixed.values()), work[0])
     whole = dataclasses.replace(first, names=names, background=background)
     if found:
-        whole = dataclasses.replace(whole, route="callback", obstacle=found[0], reason=found[1])
-    note = f"the whole {eqn.primitive.name} runs on the host"
-    return Unit(loop.eqns, loop.scope, whole, notes=(note,))
+        culprit, reason = found
+        return dataclasses.replace(whole, route="callback", obstacle=culprit, reason=reason)
+    return whole

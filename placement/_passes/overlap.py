@@ -13,7 +13,8 @@ from placement._host.bodies import Body
 from placement._passes.ir import Block, Unit, await_p
 from placement._passes.schedule import Before
 
-# Each holds its operands and a thread, so a long unrolled loop must not start all of them at once.
+# A running segment holds its operands and a thread, so a long unrolled loop must not start all of
+# its segments at once.
 MOST_IN_FLIGHT = 8
 
 
@@ -41,28 +42,37 @@ def _dependencies(block: Block, starts: Sequence[Unit]) -> tuple[Before, Mapping
             effect_before[second] = first
         elif first not in python:
             before[second].append(first)
-    for first, second in (*_starts_before_effects(block, python), *_turns(block, python)):
+    for first, second in (
+        *_starts_before_effects(block, python),
+        *_runs_of_one_body(block, python),
+    ):
         before[second].append(first)
     return before, effect_before
 
 
 def _starts_before_effects(block: Block, starts: set[Unit]) -> Iterator[tuple[Unit, Unit]]:
-    """An effect waits for the bodies before it. A loop with one does not: it is the work beside.
+    """Pairs of a background body's start and the effect that must wait for that body.
 
-    Effects keep their own order, so each start is paired only with the next one.
+    Effects keep their own order, so each start is paired only with the next effect. A loop that
+    holds an effect does not wait, since that loop is the work to run beside the body.
     """
     waiting: list[Unit] = []
     for unit in block.units:
         if unit in starts:
             waiting.append(unit)
         elif unit.segment and unit.has_exact_effect:
-            yield from ((start, unit) for start in waiting)
+            for start in waiting:
+                yield start, unit
             waiting = []
 
 
-def _turns(block: Block, starts: set[Unit]) -> Iterator[tuple[Unit, Unit]]:
-    """Control flow that calls a body takes turns with the background runs of that body."""
-    in_background = {body for start in starts if start.segment for body in start.segment.bodies}
+def _runs_of_one_body(block: Block, starts: set[Unit]) -> Iterator[tuple[Unit, Unit]]:
+    """Pairs that keep control flow that calls a body in order with the background runs of it."""
+    in_background: set[Body] = set()
+    for start in starts:
+        if start.segment:
+            in_background |= start.segment.bodies
+    # For each body, the last control flow that calls it, and the runs of it that started since.
     last_holder: dict[Body, Unit] = {}
     started_since: dict[Body, list[Unit]] = collections.defaultdict(list)
     for unit in block.units:
@@ -72,12 +82,20 @@ def _turns(block: Block, starts: set[Unit]) -> Iterator[tuple[Unit, Unit]]:
                 if body in last_holder:
                     yield last_holder[body], unit
             continue
-        segments = (segment for inner in unit.blocks for segment in inner.segments())
-        for body in {body for segment in segments for body in segment.bodies} & in_background:
-            yield from ((start, unit) for start in started_since.pop(body, ()))
+        for body in _bodies_inside(unit) & in_background:
+            for start in started_since.pop(body, ()):
+                yield start, unit
             if body in last_holder:
                 yield last_holder[body], unit
             last_holder[body] = unit
+
+
+def _bodies_inside(unit: Unit) -> set[Body]:
+    bodies: set[Body] = set()
+    for block in unit.blocks:
+        for segment in block.segments():
+            bodies |= segment.bodies
+    return bodies
 
 
 class _Order:
@@ -90,7 +108,9 @@ class _Order:
     def __init__(self, block: Block, starts: Sequence[Unit]) -> None:
         self._index = {unit: i for i, unit in enumerate(block.units)}
         self._before, self._effect_before = _dependencies(block, starts)
-        self._starts, self._left = set(starts), dict.fromkeys(block.units)
+        self._starts = set(starts)
+        # The units that have not been placed yet, in their order.
+        self._left = dict.fromkeys(block.units)
         # For each segment that has started and not been awaited, its place in `_placed`.
         self._in_flight: dict[Unit, int] = {}
         self._placed: list[Unit] = []
@@ -110,11 +130,14 @@ class _Order:
             self._place(unit)
 
     def _needed_by(self, last: Unit) -> list[Unit]:
-        """`last`, after all that it needs and that has not been placed."""
-        needed, waiting = {last}, [last]
+        """The unplaced units that `last` needs, in their order, and `last` itself."""
+        needed = {last}
+        waiting = [last]
         for unit in waiting:
-            waiting += (new := {u for u in self._before[unit] if u in self._left} - needed)
-            needed |= new
+            for other in self._before[unit]:
+                if other in self._left and other not in needed:
+                    needed.add(other)
+                    waiting.append(other)
         return sorted(needed, key=self._index.__getitem__)
 
     def finish(self) -> list[Unit]:
@@ -140,7 +163,10 @@ class _Order:
                 self._place(unit)
 
     def _place(self, unit: Unit) -> None:
-        """Place `unit`, unless that has been done, or one of the waits before it does so."""
+        """Await the segments that `unit` needs, and place it if it has not been placed by then.
+
+        Awaiting a segment can place other units, and `unit` may be one of them.
+        """
         for other in self._before[unit]:
             if other in self._in_flight:
                 self._await(other)
@@ -155,7 +181,8 @@ class _Order:
 
     def _await(self, start: Unit) -> None:
         place = self._in_flight.pop(start)
-        if (effect := self._effect_before.get(start)) and effect in self._left:
+        effect = self._effect_before.get(start)
+        if effect is not None and effect in self._left:
             for unit in self._needed_by(effect):
                 self._place(unit)
         if place == len(self._placed) - 1 and not self._in_flight:

@@ -10,7 +10,8 @@ accelerator, some types are also encoded as others.
 | complex, on a TPU | real and imaginary parts | the compiler crashes on it inside `shard_map` |
 | 64 bits, on a TPU | two 32-bit words | the same, and JAX narrows it by another thread's setting |
 
-Parts and words are stacked on a new first axis. All here take `numpy` or `jax.numpy` as `xp`.
+Parts and words are stacked on a new first axis. Wherever a function here takes `xp`, that is either
+`numpy` or `jax.numpy`.
 """
 
 import math
@@ -28,7 +29,7 @@ from placement import _jaxprs
 from placement._compat import tracing
 from placement._compat.tracing import Atom
 from placement._errors import PlacementError
-from placement._passes.ir import Block
+from placement._passes.ir import Block, HostSegment
 from placement._targets.target import Target
 
 _SMALL_VALUE = 4096
@@ -64,7 +65,9 @@ class Packing:
         for index, value in enumerate(values):
             if 0 < sizes[index] <= _SMALL_VALUE:
                 small.setdefault(value.dtype, []).append(index)
-        most = len(values) if target.either.most_transfers else _MOST_TO_PACK
+        most = _MOST_TO_PACK
+        if target.either.most_transfers:
+            most = len(values)
         packed = [tuple(group) for group in small.values() if _LEAST_TO_PACK <= len(group) <= most]
         taken = {index for group in packed for index in group}
         alone = [(index,) for index, size in enumerate(sizes) if size and index not in taken]
@@ -77,20 +80,23 @@ class Packing:
 
     @property
     def avals(self) -> list[ShapedArray]:
-        return [
-            self.values[first].update(shape=(sum(self.values[i].size for i in (first, *rest)),))
-            if rest
-            else self.values[first]
-            for first, *rest in self.buffers
-        ]
+        avals = []
+        for group in self.buffers:
+            aval = self.values[group[0]]
+            if len(group) > 1:
+                size = sum(self.values[index].size for index in group)
+                aval = aval.update(shape=(size,))
+            avals.append(aval)
+        return avals
 
     def pack(self, xp: ModuleType, values: Sequence[Any]) -> list[Any]:
-        return [
-            xp.concatenate([values[i].reshape(-1) for i in group])
-            if group[1:]
-            else values[group[0]]
-            for group in self.buffers
-        ]
+        buffers = []
+        for group in self.buffers:
+            if len(group) == 1:
+                buffers.append(values[group[0]])
+            else:
+                buffers.append(xp.concatenate([values[index].reshape(-1) for index in group]))
+        return buffers
 
     def unpack(self, xp: ModuleType, buffers: Sequence[Any]) -> list[Any]:
         values: list[Any] = [None] * len(self.values)
@@ -102,12 +108,18 @@ class Packing:
             for index in group:
                 shape = self.values[index].shape
                 end = start + math.prod(shape)
-                values[index], start = buffer[start:end].reshape(shape), end
-        return [_empty(xp, aval) if x is None else x for x, aval in zip(values, self.values)]
+                values[index] = buffer[start:end].reshape(shape)
+                start = end
+        for index, aval in enumerate(self.values):
+            if values[index] is None:
+                values[index] = _empty(xp, aval)
+        return values
 
 
 def _empty(xp: ModuleType, aval: ShapedArray) -> Any:
-    return (np if aval.dtype == jax.dtypes.float0 else xp).zeros(aval.shape, aval.dtype)
+    if aval.dtype == jax.dtypes.float0:
+        return np.zeros(aval.shape, aval.dtype)
+    return xp.zeros(aval.shape, aval.dtype)
 
 
 def check_transfer_limit(block: Block, target: Target, function: str) -> None:
@@ -115,20 +127,29 @@ def check_transfer_limit(block: Block, target: Target, function: str) -> None:
     most = target.either.most_transfers
     if not most:
         return
-    # A callback also sends and receives the failure flag, and so does the step that raises.
-    # A background segment is two callbacks, with a ticket between them.
-    count = 2 + sum(
-        (3 if segment.background else 1) + len(Packing.of(values, target).buffers)
-        for segment in block.segments()
-        if segment.route == "callback"
-        for values in (segment.invars, segment.outvars)
-    )
+    # The step that raises a failure sends and receives the failure flag.
+    count = 2
+    for segment in block.segments():
+        if segment.route == "callback":
+            count += _transfers(segment, target)
     if count > most:
         raise PlacementError(
             f"The callbacks of `{function}` need {count:,} host transfers, and one TPU program can "
             f"hold {most:,}. Use `lax.scan` in place of a Python loop, stack the arrays "
             "that cross, or split the program."
         )
+
+
+def _transfers(segment: HostSegment, target: Target) -> int:
+    """How many host transfers the callback of `segment` takes, in both directions together."""
+    operands = Packing.of(segment.invars, target)
+    results = Packing.of(segment.outvars, target)
+    # A callback also sends and receives the failure flag.
+    count = len(operands.buffers) + len(results.buffers) + 2
+    if segment.background:
+        # This is two callbacks. The flag crosses for the second too, and a ticket goes between.
+        count += 4
+    return count
 
 
 def encoded(aval: ShapedArray, target: Target) -> ShapedArray:
@@ -139,7 +160,9 @@ def encoded(aval: ShapedArray, target: Target) -> ShapedArray:
         and dtype.kind != "b"
         and jax.dtypes.itemsize_bits(dtype) < 8
     ):
-        return aval.update(dtype=np.int8 if jnp.issubdtype(dtype, jnp.integer) else np.float32)
+        if jnp.issubdtype(dtype, jnp.integer):
+            return aval.update(dtype=np.int8)
+        return aval.update(dtype=np.float32)
     if target.either.loses_wide_values and dtype.kind == "c":
         return encoded(aval.update(shape=(2, *aval.shape), dtype=np.finfo(dtype).dtype), target)
     if target.either.loses_wide_values and dtype.itemsize == 8:
@@ -149,7 +172,7 @@ def encoded(aval: ShapedArray, target: Target) -> ShapedArray:
 
 def encode(xp: ModuleType, x: Any, sent: ShapedArray) -> Any:
     if x.ndim == sent.ndim:
-        return x if x.dtype == sent.dtype else x.astype(sent.dtype)
+        return _as_type(x, sent.dtype)
     if x.dtype.kind == "c":
         return encode(xp, xp.stack([x.real, x.imag]), sent)
     if xp is np:
@@ -161,7 +184,7 @@ def encode(xp: ModuleType, x: Any, sent: ShapedArray) -> Any:
 
 def decode(xp: ModuleType, x: Any, aval: ShapedArray) -> Any:
     if x.ndim == aval.ndim:
-        return x if x.dtype == aval.dtype else x.astype(aval.dtype)
+        return _as_type(x, aval.dtype)
     if aval.dtype.kind == "c":
         x = decode(xp, x, aval.update(shape=(2, *aval.shape), dtype=np.finfo(aval.dtype).dtype))
         if xp is not np:
@@ -170,3 +193,9 @@ def decode(xp: ModuleType, x: Any, aval: ShapedArray) -> Any:
     if xp is np:
         return np.ascontiguousarray(pair).view(aval.dtype).reshape(aval.shape)
     return jax.lax.bitcast_convert_type(pair, aval.dtype)
+
+
+def _as_type(x: Any, dtype: np.dtype) -> Any:
+    if x.dtype == dtype:
+        return x
+    return x.astype(dtype)

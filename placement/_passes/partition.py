@@ -34,7 +34,8 @@ class Machine:
     Attributes:
         platform: JAX's name for the platform that it is lowered for.
         devices: How many devices the compiler partitions it over.
-        target: If a plan names one, the target of every mark, whatever that rehearses.
+        target: The target that a plan names, if any. It holds for every mark, even for one that
+            rehearses another.
         arguments: The shardings of the jaxpr's last inputs, as far as they are known.
     """
 
@@ -51,7 +52,8 @@ def partition(jaxpr: Jaxpr, machine: Machine) -> Block:
     """Split `jaxpr` into device work and host segments."""
     counting.check(jaxpr.eqns)
     if contents(jaxpr).overlaps:
-        # The work to run beside a background mark is outside it, so all of it is placed as one.
+        # The work that runs beside a background mark is outside that mark, so the whole jaxpr is
+        # placed as one program.
         program = Program("jax.jit", auto=False, rehearse=None, block=False)
         jaxpr = _jaxprs.as_one_equation(jaxpr, program_p, program=program)
     scope = Scope(function="", runtime=ProgramRuntime(), devices=machine.devices)
@@ -80,7 +82,8 @@ class _AroundMarks:
     """Walks the code that is outside every mark, and runs the passes on each mark that it meets."""
 
     def __init__(self, machine: Machine, shardings: Shardings) -> None:
-        self._machine, self._shardings = machine, dict(shardings)
+        self._machine = machine
+        self._shardings = dict(shardings)
         # A jitted function that is called many times stays one function.
         self._blocks: dict[tuple[Jaxpr, int], Block] = {}
 
@@ -93,7 +96,8 @@ class _AroundMarks:
             units.extend([*fetches, self._unit(copy, scope), *stores])
             return list(eqn.outvars)
 
-        if (key := (jaxpr, scope.devices)) not in self._blocks:
+        key = (jaxpr, scope.devices)
+        if key not in self._blocks:
             outvars = _jaxprs.replay(jaxpr, jaxpr.invars, visit)
             self._blocks[key] = Block(jaxpr.invars, outvars, units)
         return self._blocks[key]
@@ -101,31 +105,44 @@ class _AroundMarks:
     def _unit(self, eqn: JaxprEqn, scope: Scope) -> Unit:
         if eqn.primitive in MARKS:
             return self._mark(eqn, scope)
-        name, platform = eqn.primitive.name, self._machine.platform
+        name = eqn.primitive.name
+        platform = self._machine.platform
         inside = equations.bodies(eqn, platform)
+        holds_marks = any(contents(body).marks for body in inside)
         # Plans count the moves between memories, but not those in a `compute_on` written by hand.
-        counted = inside if name != equations.COMPUTE_ON else ()
-        walked = _jaxprs.walk((inner for body in counted for inner in body.eqns), platform)
-        moves = (_jaxprs.is_transfer(inner) or stacks.has_whole_stacks(inner) for inner in walked)
-        if not any(contents(body).marks for body in inside) and not any(moves):
+        counts_moves = name != equations.COMPUTE_ON
+        if not holds_marks and not (counts_moves and _holds_moves(inside, platform)):
             return Unit((eqn,), scope)
         if name == equations.JIT:
             self._shardings.update(passed_in(self._shardings, eqn.invars, inside[0].invars))
         with equations.inside(eqn):
             blocks = [self.block(body, scope.inside(eqn)) for body in inside]
-        if name not in equations.KEPT_CALLS and (call := equations.callee(eqn, platform)):
-            eqn = inlined(eqn, *call)
-        assemble.refuse_if_in_kernel(unit := Unit((eqn,), scope, blocks=blocks))
+        if name not in equations.KEPT_CALLS:
+            call = equations.callee(eqn, platform)
+            if call is not None:
+                eqn = inlined(eqn, *call)
+        unit = Unit((eqn,), scope, blocks=blocks)
+        assemble.refuse_if_in_kernel(unit)
         return unit
 
     def _mark(self, eqn: JaxprEqn, scope: Scope) -> Unit:
         # The equation that replaces the mark has its name stack already.
         source = eqn.source_info.replace(name_stack=new_name_stack())
         jaxpr = _jaxprs.only(eqn.replace(source_info=source))
-        target, name = self._machine.target_of(jaxpr), name_in(eqn.params)
-        owner = eqn.params["program"] if eqn.primitive is program_p else scope
-        inner = dataclasses.replace(scope, function=name, runtime=owner.runtime)
+        target = self._machine.target_of(jaxpr)
+        inner = dataclasses.replace(scope, function=name_in(eqn.params))
+        if eqn.primitive is program_p:
+            inner = dataclasses.replace(inner, runtime=eqn.params["program"].runtime)
         variables = [x if isinstance(x, Var) else var for x, var in zip(eqn.invars, jaxpr.invars)]
         with eqn.ctx.manager:
             block = Passes(target, self._shardings).run(jaxpr, inner, variables)
         return Unit((inlined(eqn, jaxpr, eqn.invars),), scope, blocks=[block])
+
+
+def _holds_moves(bodies: Sequence[Jaxpr], platform: str) -> bool:
+    """Whether anything in `bodies`, at any depth, moves a value between the memories."""
+    eqns = (eqn for body in bodies for eqn in body.eqns)
+    for eqn in _jaxprs.walk(eqns, platform):
+        if _jaxprs.is_transfer(eqn) or stacks.has_whole_stacks(eqn):
+            return True
+    return False

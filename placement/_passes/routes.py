@@ -29,7 +29,8 @@ def join(units: Sequence[Unit], target: Target) -> list[Unit]:
         elif all(equations.is_annotation(unit.eqns[0]) for unit in run):
             out += [dataclasses.replace(unit, host=None) for unit in run]
         else:
-            eqns, scope = eqns_of(run), run[0].scope
+            eqns = eqns_of(run)
+            scope = run[0].scope
             notes = tuple(dict.fromkeys(note for unit in run for note in unit.notes))
             host = decide(eqns, mark, scope, target)
             out.append(Unit(eqns, scope, host, notes=notes, part=part))

@@ -1,8 +1,11 @@
 """Ordering units so that they cross as seldom as their dependencies and effects allow.
 
-The two sides take turns. Putting every unit in the earliest turn of
-its side gives as many host turns as the longest chain that alternates, and none can do better.
-Background work counts as the device's here, since sharing a crossing would make the device wait.
+The two sides take turns: the device has the even turns, and the host the odd ones. Each unit goes
+in the earliest turn of its side. That gives as many host turns as the longest chain of dependencies
+that alternates between the sides, and no order can have fewer.
+
+Background work is scheduled in the device's turns. If it shared a crossing with other host work,
+the device would have to wait for it.
 """
 
 import collections
@@ -13,6 +16,7 @@ from placement import _jaxprs
 from placement._passes.ir import Block, DisjointSets, Route, Unit
 from placement._targets.target import Target
 
+# For each unit, the units that must run before it.
 Before = Mapping[Unit, Sequence[Unit]]
 _ROUTES: tuple[Route, ...] = ("callback", "compute_on")
 
@@ -29,18 +33,31 @@ def schedule(block: Block, target: Target) -> list[Group]:
     work = block.units
     if not any(unit.host for unit in work):
         return [Group(None, list(work))]
-    before = block.dependencies
-    if pairs := list(block.ordered_pairs()):
-        before = {unit: list(others) for unit, others in before.items()}
-        for first, second in pairs:
-            before[second].append(first)
+    before = _dependencies(block)
     groups = _groups(earliest_turns(work, before, _on_host), before)
-    if glue := _glue(work, before, target) if _crossings(groups) > 1 else None:
-        groups = min(groups, _groups(_turns_with_glue(work, before, glue), before), key=_crossings)
-    if all(unit.host is None or _on_host(unit) for unit in work):
+    if _crossings(groups) > 1:
+        glue = _glue(work, before, target)
+        if glue:
+            with_glue = _groups(_turns_with_glue(work, before, glue), before)
+            groups = min(groups, with_glue, key=_crossings)
+    if not any(unit.host and unit.host.background for unit in work):
         return groups
     readers = collections.Counter(other for unit in work for other in set(before[unit]))
-    return [part for group in groups for part in _with_background_apart(group, before, readers)]
+    separated: list[Group] = []
+    for group in groups:
+        separated += _with_background_apart(group, before, readers)
+    return separated
+
+
+def _dependencies(block: Block) -> Before:
+    """The dependencies of `block`, together with its ordered pairs of bodies and effects."""
+    pairs = list(block.ordered_pairs())
+    if not pairs:
+        return block.dependencies
+    before = {unit: list(others) for unit, others in block.dependencies.items()}
+    for first, second in pairs:
+        before[second].append(first)
+    return before
 
 
 def _on_host(unit: Unit) -> bool:
@@ -50,7 +67,11 @@ def _on_host(unit: Unit) -> bool:
 def _with_background_apart(
     group: Group, before: Before, readers: Mapping[Unit, int]
 ) -> list[Group]:
-    """Give each background region a group. A chain in which nothing else has a part shares one."""
+    """Take the background regions out of a device group, and give each a group of its own.
+
+    Two neighbouring regions share a group if the second depends on the first, and no other unit
+    does. Units in different parts of a streamed region never share one.
+    """
     if group.route is not None:
         return [group]
 
@@ -67,11 +88,13 @@ def _with_background_apart(
             runs[-1].append(unit)
         else:
             runs.append([unit])
-    return [
-        part
-        for run in runs
-        for part in (_by_route(run, before) if run[0].host else [Group(None, run)])
-    ]
+    groups: list[Group] = []
+    for run in runs:
+        if run[0].host:
+            groups += _by_route(run, before)
+        else:
+            groups.append(Group(None, run))
+    return groups
 
 
 def _crossings(groups: Sequence[Group]) -> int:
@@ -89,7 +112,9 @@ def earliest_turns(
             if turn.get(other, 0) > earliest:
                 earliest = turn[other]
         odd = is_odd(unit)
-        turn[unit] = earliest if odd is None else earliest + (earliest % 2 != odd)
+        if odd is not None and earliest % 2 != odd:
+            earliest += 1
+        turn[unit] = earliest
     return turn
 
 
@@ -122,38 +147,70 @@ def _glue(work: Sequence[Unit], before: Before, target: Target) -> set[Unit]:
 
 
 def _turns_with_glue(work: Sequence[Unit], before: Before, glue: set[Unit]) -> dict[Unit, int]:
-    """The fewest host turns if glue may run anywhere, with glue on the device where it can be."""
-    earliest = earliest_turns(work, before, lambda unit: None if unit in glue else _on_host(unit))
+    """The turn of each unit, if glue may run on either side.
+
+    This has the fewest host turns. Glue stays on the device wherever that adds no turn.
+    """
+
+    def is_odd(unit: Unit) -> bool | None:
+        if unit in glue:
+            return None
+        return _on_host(unit)
+
+    earliest = earliest_turns(work, before, is_odd)
     last = max(earliest[unit] for unit in work if _on_host(unit)) + 1
     latest = dict.fromkeys(work, last)
     for unit in reversed(work):
-        if unit not in glue:
-            latest[unit] -= latest[unit] % 2 != _on_host(unit)
+        if unit not in glue and not _is_turn_of(unit, latest[unit]):
+            latest[unit] -= 1
         for other in before[unit]:
             latest[other] = min(latest[other], latest[unit])
     turn: dict[Unit, int] = {}
     for unit in work:
         ready = max([turn[other] for other in before[unit]], default=0)
-        on_own_side = ready + (ready % 2 != _on_host(unit))
-        turn[unit] = min(on_own_side, latest[unit])
+        if not _is_turn_of(unit, ready):
+            ready += 1
+        turn[unit] = min(ready, latest[unit])
     return turn
+
+
+def _is_turn_of(unit: Unit, turn: int) -> bool:
+    """Whether `turn` belongs to the side that `unit` is on."""
+    return turn % 2 == _on_host(unit)
 
 
 def _groups(turn: dict[Unit, int], before: Before) -> list[Group]:
     groups = []
     for number, members in _by_turn(turn):
-        groups += _by_route(members, before) if number % 2 else [Group(None, members)]
+        if number % 2 == 1:
+            groups += _by_route(members, before)
+        else:
+            groups.append(Group(None, members))
     return groups
 
 
 def _by_route(members: list[Unit], before: Before) -> list[Group]:
-    """Split a host turn. Work that may take either route joins a callback that it touches."""
-    # A callback would fetch values in host memory to the device first.
-    free = {
-        unit
-        for unit in members
-        if unit.route == "callback" or not (unit.route or any(map(_jaxprs.is_transfer, unit.eqns)))
-    }
+    """Split a host turn into as few groups as its routes allow."""
+    route = _routes(members, before)
+
+    def order_with_second(second: Route) -> list[tuple[int, list[Unit]]]:
+        return _by_turn(earliest_turns(members, before, lambda unit: route[unit] == second))
+
+    # The two routes take turns as well, and either may go first.
+    order = min(map(order_with_second, _ROUTES), key=len)
+    groups = []
+    for _, run in order:
+        units = _traced_together(run, before)
+        if any(unit.host for unit in run):
+            groups.append(Group(route[run[0]], units))
+        else:
+            groups.append(Group(None, units))
+    return groups
+
+
+def _routes(members: list[Unit], before: Before) -> dict[Unit, Route]:
+    """The route of each unit. Work that may take either route joins a callback that it touches."""
+    free = {unit for unit in members if _suits_a_callback(unit)}
     touching: DisjointSets[Unit] = DisjointSets()
     for unit in members:
         for other in before[unit]:
@@ -165,13 +222,14 @@ def _by_route(members: list[Unit], before: Before) -> list[Group]:
             route.update(dict.fromkeys(group, "callback"))
         else:
             route.update(dict.fromkeys(group, "compute_on"))
-    orders = [
-        _by_turn(earliest_turns(members, before, lambda u, r=r: route[u] == r)) for r in _ROUTES
-    ]
-    return [
-        Group(route[run[0]] if any(u.host for u in run) else None, _traced_together(run, before))
-        for _, run in min(orders, key=len)
-    ]
+    return route
+
+
+def _suits_a_callback(unit: Unit) -> bool:
+    if unit.route is not None:
+        return unit.route == "callback"
+    # A callback would fetch values in host memory to the device first.
+    return not any(map(_jaxprs.is_transfer, unit.eqns))
 
 
 def _traced_together(members: list[Unit], before: Before) -> list[Unit]:

@@ -98,7 +98,10 @@ class Passes:
         return [*fetches, *units, *stores]
 
     def _loop_bodies(self, eqn: JaxprEqn, scope: Scope) -> list[Block]:
-        """The placed jaxprs of a loop. They read its constants directly, so work can leave them."""
+        """The placed jaxprs of a loop.
+
+        They read the loop's constants as the outer atoms, so that work can be hoisted out of them.
+        """
         loop = equations.Loop(eqn)
         carry = loop.split(eqn.invars)[2]
         inner = scope.inside(eqn)

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 
 
 def from_owners(x: jax.Array, is_owner: jax.Array, axes: tuple[str, ...]) -> jax.Array:
-    """Each element of `x` as the one device along `axes` has it on which `is_owner` is true.
+    """Take each element of `x` from the one device along `axes` on which `is_owner` is true.
 
-    The other devices add zeros to a sum. Floats go as bits, since a sum would lose the sign of
-    -0.0, and since one type of floats has no zero.
+    This is a sum over the devices, to which the others add zeros. Floats are summed as their bits,
+    since a sum of floats would lose the sign of -0.0, and since one float type has no zero.
     """
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
         real = from_owners(x.real, is_owner, axes)

@@ -14,7 +14,8 @@ from placement._passes.ir import HostWork, Scope, Unit
 from placement._primitives.definitions import Mark, python_call, python_p, region_p
 from placement._targets.target import Target
 
-# What a host region is cut inside of, if something in it has to stay on the device.
+# If one of these in a host region holds work that has to stay on the device, the passes open it and
+# cut the region inside it.
 _CUT_INSIDE = (*equations.LOOPS, equations.COND, equations.REMAT, equations.SHARD_MAP)
 
 
@@ -22,7 +23,8 @@ def assign(units: Sequence[Unit], finder: WorkFinder) -> list[Unit]:
     """`units`, with `host` or `is_unopened` set where that applies. A region stays as it is."""
     out: list[Unit] = []
     for unit in units:
-        eqn, scope = unit.eqns[0], unit.scope
+        eqn = unit.eqns[0]
+        scope = unit.scope
         if scope.mark is None and eqn.primitive in finder.ordinary:
             out.append(unit)
         elif eqn.primitive is region_p:
@@ -70,7 +72,10 @@ def _moved(eqn: JaxprEqn, scope: Scope, target: Target) -> Unit:
 
 
 def require_movable(eqn: JaxprEqn, scope: Scope, target: Target) -> str:
-    """Raise unless an operation that the device lacks may move. Returns a phrase for the lack."""
+    """Raise unless an operation that the device lacks may move to the host.
+
+    Returns a phrase for messages, which says that the operation cannot run on the device.
+    """
     where = _source.describe(eqn.primitive.name, scope.line_of(eqn))
     problem = f"cannot run on a {target.asked.name}{target.lacking_for(eqn)}"
     if scope.mark is not None:
@@ -125,16 +130,22 @@ def _add_python(eqn: JaxprEqn, scope: Scope, out: list[Unit]) -> None:
 
 
 def _as_forward_mode(eqn: JaxprEqn, out: list[Unit]) -> JaxprEqn:
-    """A `tangent` call that was not transposed needs no pullback, and can yield the value too."""
+    """A `tangent` call that was not transposed, without the pullback that it does not need.
+
+    If the last unit of `out` computes the value of the same call, that unit is removed, and the
+    equation that is returned yields both the value and the tangents.
+    """
     call = eqn.params["call"]
     primals, handle, tangents = call.split(eqn.invars)
     sources = [*range(len(primals)), *range(len(primals) + len(handle), len(eqn.invars))]
-    call, outvars = call.with_operands(sources, handle=False), eqn.outvars
+    call = call.with_operands(sources, handle=False)
+    outvars = eqn.outvars
     if out and out[-1].is_python:
         before = out[-1].eqns[0]
         value = call.with_operands(range(len(primals)), kind="value", active_in=(), active_out=())
         is_its_value = python_call(before) == value and before.invars == primals
         if is_its_value and set(before.outvars).isdisjoint(_jaxprs.variables(tangents)):
             out.pop()
-            call, outvars = dataclasses.replace(call, kind="joint"), [*before.outvars, *outvars]
+            call = dataclasses.replace(call, kind="joint")
+            outvars = [*before.outvars, *outvars]
     return eqn.replace(invars=[*primals, *tangents], outvars=outvars, params={"call": call})

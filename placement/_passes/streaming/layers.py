@@ -1,13 +1,12 @@
 """Running a part of a streamed region one layer at a time, where its arrays are stacks of layers.
 
-The loop writes each result over an input that is no longer needed. Host work in it reads its layer
-of a stack in host memory where that is. But its results come back through the device: the TPU
+The loop writes each result over an input that is no longer needed. Host work in the loop reads its
+layer straight from a stack in host memory. But its results come back through the device: the TPU
 compiler leaves a result of host work in host memory only if the program returns it directly.
 """
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,15 +16,19 @@ from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 from placement import _jaxprs
 from placement._compat import equations, tracing
 from placement._compat.tracing import Atom, Jaxpr, array_type
-from placement._passes.ir import Block, Shardings, Unit, eqns_of, inputs_of
+from placement._passes.ir import Block, Scope, Shardings, Unit, eqns_of, inputs_of
 from placement._passes.streaming import limits
 from placement._primitives.definitions import inline_p
 
 # One layer of a stack, and the stack with one layer replaced. Unlike JAX's own operations, they
 # take a stack in host memory together with an index in device memory.
-layer_p, with_layer_p = Primitive("read_layer"), Primitive("write_layer")
+layer_p = Primitive("read_layer")
+with_layer_p = Primitive("write_layer")
 layer_p.def_abstract_eval(lambda stack, _: stack.update(shape=(1, *stack.shape[1:])))
 with_layer_p.def_abstract_eval(lambda stack, _, __: stack)
+
+# What the loop over layers carries: the index of the layer, and the stacks that it writes over.
+_Carry = tuple[jax.Array, list[jax.Array]]
 
 
 def by_layer(
@@ -49,7 +52,9 @@ def by_layer(
     count = array_type(stack).shape[0]
 
     # A stack that is too small to slice moves whole, before or after the loop.
-    before, inside, after = [], [], []
+    before: list[Unit] = []
+    inside: list[Unit] = []
+    after: list[Unit] = []
     for unit in _with_stores_apart(part):
         is_move = not unit.host and _jaxprs.is_transfer(unit.eqns[0])
         if not is_move or _is_sliceable(unit.outputs[0], count):
@@ -61,7 +66,7 @@ def by_layer(
     if not inside:
         return part
     later = {*wanted, *inputs_of(after)}
-    return [*before, *_loop(inside, count, later, spent), *after]
+    return [*before, *_Loop(inside, count, later, spent).units(), *after]
 
 
 def _values(eqns: Sequence[JaxprEqn]) -> list[Atom]:
@@ -78,7 +83,10 @@ def _is_worth_a_loop(part: Sequence[Unit], stack: Atom) -> bool:
 
 
 def _with_stores_apart(part: Sequence[Unit]) -> list[Unit]:
-    """`part`, with each store of host work as a unit on the device, which that result passes."""
+    """`part`, with each store taken out of its host work and made a unit on the device.
+
+    The result of the host work then passes through the device on its way to host memory.
+    """
     units = []
     for unit in part:
         if not unit.host:
@@ -119,7 +127,7 @@ def _obstacle(part: Sequence[Unit], stack: Atom, shardings: Shardings) -> str:
 
 
 def _problem_with(eqn: JaxprEqn, count: int, makers: Mapping[Var, JaxprEqn]) -> str:
-    """Why `eqn` is not known to give the same values layer by layer, or nothing."""
+    """Why `eqn` is not known to give the same values layer by layer, or `""` if it is."""
     name = eqn.primitive.name
     layered = equations.by_first_axis(eqn, count)
     if layered is None:
@@ -164,63 +172,108 @@ def _layered(eqn: JaxprEqn, count: int) -> equations.Layered:
     return layered
 
 
-def _loop(work: list[Unit], count: int, later: set[Var], spent: Sequence[Var]) -> list[Unit]:
-    eqns = eqns_of(work)
-    inputs = _jaxprs.free_variables(eqns)
-    outputs = [var for eqn in eqns for var in eqn.outvars if var in later]
-    partial = {eqn.outvars[0]: eqn for eqn in eqns if equations.reduces_first_axis(eqn)}
-    # Every step needs all of an input that is read whole, so no result may be written over that.
-    read_whole = set(_operands(eqns, count, sliced=False))
-    free = [var for var in spent if var in inputs and var not in read_whole]
-    reused = _reused(eqns, [var for var in outputs if var not in partial], free)
-    stacked = [var for var in outputs if var not in reused]
-    stores = {eqn.outvars[0]: eqn.invars[0] for eqn in filter(_is_store, eqns)}
-    needed = later.union(*(unit.inputs for unit in work))
-    host_work: dict[Jaxpr, Unit] = {}
+class _Loop:
+    """A scan that does `work` on one of `count` layers in each step.
 
-    def loop(*operands: jax.Array) -> list[jax.Array]:
-        given = dict(zip(inputs, operands))
+    Args:
+        later: The values that work after the loop reads.
+        spent: The inputs that no later work reads, which results may be written over.
+    """
 
-        def step(carry: tuple[jax.Array, list[jax.Array]], _: None) -> Any:
-            index, kept = carry
-            layer = _Layer(count, index, {**given, **dict(zip(reused.values(), kept))})
-            for unit in work:
-                if unit.host:
-                    host_work[layer.run_on_host(unit, needed)] = unit
-                elif not _is_store(unit.eqns[0]):
-                    layer.run(unit.eqns[0])
+    def __init__(self, work: list[Unit], count: int, later: set[Var], spent: Sequence[Var]) -> None:
+        eqns = eqns_of(work)
+        self._work = work
+        self._count = count
+        self._scope = _scope_of_loop(work)
+        self._inputs = _jaxprs.free_variables(eqns)
+        self._outputs = [var for eqn in eqns for var in eqn.outvars if var in later]
+        self._needed = later.union(*(unit.inputs for unit in work))
+        # For each result in host memory, the value that is stored there.
+        self._stores = {eqn.outvars[0]: eqn.invars[0] for eqn in filter(_is_store, eqns)}
+        # The reductions over layers. Each step yields a partial result, to reduce after the loop.
+        self._partial = {eqn.outvars[0]: eqn for eqn in eqns if equations.reduces_first_axis(eqn)}
+        # Every step needs all of an input that is read whole, so no result may be written over it.
+        read_whole = set(_operands(eqns, count, sliced=False))
+        free = [var for var in spent if var in self._inputs and var not in read_whole]
+        # Each output is either written over an input, or stacked by the scan.
+        layered = [var for var in self._outputs if var not in self._partial]
+        self._reused = _reused(eqns, layered, free)
+        self._stacked = [var for var in self._outputs if var not in self._reused]
+        # For each call in the traced loop, the unit of host work that it stands for.
+        self._host_work: dict[Jaxpr, Unit] = {}
 
-            def result(var: Var, squeezed: bool) -> jax.Array:
-                # A store must come right before the write into the stack.
-                value = layer.read(stores.get(var, var), True)
-                value = jnp.squeeze(value, 0) if squeezed else value
-                return jax.device_put(value, jax.memory.Space.Host) if var in stores else value
+    def units(self) -> list[Unit]:
+        """Trace the loop, and return the units that take the place of `work`."""
+        first = self._work[0].eqns[0]
+        with first.ctx.manager, source_info_util.user_context(first.source_info.traceback):
+            jaxpr = tracing.trace(self._run, [var.aval for var in self._inputs])
+        return [self._unit_of(eqn) for eqn in _jaxprs.spliced(jaxpr, self._inputs, self._outputs)]
 
-            kept = [with_layer_p.bind(x, result(var, False), index) for x, var in zip(kept, reused)]
-            return (index + 1, kept), [result(var, var not in partial) for var in stacked]
+    def _run(self, *operands: jax.Array) -> list[jax.Array]:
+        given = dict(zip(self._inputs, operands))
 
-        start = jnp.int32(0), [given[var] for var in reused.values()]
-        (_, kept), stacks = jax.lax.scan(step, start, length=count)
-        results = {**dict(zip(reused, kept)), **dict(zip(stacked, stacks))}
-        for var in partial.keys() & results:
-            results[var] = equations.reduced_like(partial[var], results[var])
-        return [results[var] for var in outputs]
+        def step(carry: _Carry, _: None) -> tuple[_Carry, list[jax.Array]]:
+            return self._step(given, *carry)
 
-    def unit_of(eqn: JaxprEqn) -> Unit:
+        start = jnp.int32(0), [given[var] for var in self._reused.values()]
+        (_, kept), stacks = jax.lax.scan(step, start, length=self._count)
+        results = dict(zip(self._reused, kept))
+        results.update(zip(self._stacked, stacks))
+        for var in self._partial.keys() & results:
+            results[var] = equations.reduced_like(self._partial[var], results[var])
+        return [results[var] for var in self._outputs]
+
+    def _step(
+        self, given: Mapping[Var, jax.Array], index: jax.Array, kept: list[jax.Array]
+    ) -> tuple[_Carry, list[jax.Array]]:
+        stacks = dict(given)
+        stacks.update(zip(self._reused.values(), kept))
+        layer = _Layer(self._count, index, stacks)
+        for unit in self._work:
+            if unit.host:
+                call = layer.run_on_host(unit, self._needed)
+                self._host_work[call] = unit
+            elif not _is_store(unit.eqns[0]):
+                layer.run(unit.eqns[0])
+
+        written = []
+        for stack, var in zip(kept, self._reused):
+            value = self._result(layer, var, squeezed=False)
+            written.append(with_layer_p.bind(stack, value, index))
+        carry = (index + 1, written)
+        results = [self._result(layer, var, var not in self._partial) for var in self._stacked]
+        return carry, results
+
+    def _result(self, layer: "_Layer", var: Var, squeezed: bool) -> jax.Array:
+        """The value of the output `var` for one layer, in the memory that `var` is in."""
+        value = layer.read(self._stores.get(var, var), True)
+        if squeezed:
+            value = jnp.squeeze(value, 0)
+        if var in self._stores:
+            # A store must come right before the write into the stack.
+            value = jax.device_put(value, jax.memory.Space.Host)
+        return value
+
+    def _unit_of(self, eqn: JaxprEqn) -> Unit:
+        """The unit for an equation of the traced loop. A call of host work is host work again."""
         inside = equations.subjaxprs(eqn)
         if eqn.primitive is inline_p:
             spliced = _jaxprs.spliced(inside[0], eqn.invars, eqn.outvars)
-            return dataclasses.replace(host_work[inside[0]], eqns=spliced, notes=("by layer",))
-        blocks = [
-            Block(body.invars, body.outvars, list(map(unit_of, body.eqns))) for body in inside
-        ]
-        return Unit((eqn,), scope, blocks=blocks)
+            original = self._host_work[inside[0]]
+            return dataclasses.replace(original, eqns=spliced, notes=("by layer",))
+        blocks = []
+        for body in inside:
+            units = [self._unit_of(inner) for inner in body.eqns]
+            blocks.append(Block(body.invars, body.outvars, units))
+        return Unit((eqn,), self._scope, blocks=blocks)
 
+
+def _scope_of_loop(work: Sequence[Unit]) -> Scope:
+    """The scope of the first marked `work`, but without a host mark: the device runs the loop."""
     scope = next((unit.scope for unit in work if unit.scope.mark), work[0].scope)
-    scope = dataclasses.replace(scope, mark=None) if scope.on_host else scope
-    with eqns[0].ctx.manager, source_info_util.user_context(eqns[0].source_info.traceback):
-        jaxpr = tracing.trace(loop, [var.aval for var in inputs])
-    return list(map(unit_of, _jaxprs.spliced(jaxpr, inputs, outputs)))
+    if scope.on_host:
+        return dataclasses.replace(scope, mark=None)
+    return scope
 
 
 @dataclasses.dataclass
@@ -234,20 +287,30 @@ class _Layer:
 
     def read(self, atom: Atom, is_sliced: bool) -> jax.Array:
         if isinstance(atom, Literal):
-            return layer_p.bind(atom.val, self.index) if is_sliced else atom.val
-        if is_sliced and atom not in self.values:
+            if is_sliced:
+                return layer_p.bind(atom.val, self.index)
+            return atom.val
+        if not is_sliced:
+            return self.stacks[atom]
+        if atom not in self.values:
             self.values[atom] = layer_p.bind(self.stacks[atom], self.index)
-        return self.values[atom] if is_sliced else self.stacks[atom]
+        return self.values[atom]
 
     def run(self, eqn: JaxprEqn) -> None:
         layered = _layered(eqn, self.count)
         operands = map(self.read, eqn.invars, layered.is_sliced)
         outs = eqn.primitive.bind(*operands, **layered.params)
-        self.values.update(zip(eqn.outvars, outs if eqn.primitive.multiple_results else [outs]))
+        if not eqn.primitive.multiple_results:
+            outs = [outs]
+        self.values.update(zip(eqn.outvars, outs))
 
     def run_on_host(self, unit: Unit, wanted: set[Var]) -> Jaxpr:
-        """Run `unit` as one call, whose jaxpr is returned. It slices host memory for itself."""
-        inputs, outputs = unit.inputs, [var for var in unit.outputs if var in wanted]
+        """Run `unit` as one call, and return the jaxpr of that call.
+
+        A stack in device memory is sliced before the call, and one in host memory inside it.
+        """
+        inputs = unit.inputs
+        outputs = [var for var in unit.outputs if var in wanted]
         for var in _operands(unit.eqns, self.count, sliced=True):
             if var in inputs and not _jaxprs.in_host_memory(var.aval):
                 self.read(var, True)
@@ -272,13 +335,17 @@ def _reused(
 ) -> dict[Var, Var]:
     """For each output, the nearest spent input of its type that it is computed from, if any."""
     maker = {var: eqn for eqn in eqns for var in eqn.outvars}
-    free, reused = list(spent), {}
+    free = list(spent)
+    reused: dict[Var, Var] = {}
     for output in outputs:
+        # This is a breadth-first search: the list grows while the loop goes through it.
         nearest = [output]
         for var in nearest:
             if var in free and var.aval == output.aval:
-                free.remove(reused.setdefault(output, var))
+                reused[output] = var
+                free.remove(var)
                 break
-            sources = _jaxprs.variables(maker[var].invars) if var in maker else ()
-            nearest += [source for source in sources if source not in nearest]
+            if var in maker:
+                sources = _jaxprs.variables(maker[var].invars)
+                nearest += [source for source in sources if source not in nearest]
     return reused

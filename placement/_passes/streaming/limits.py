@@ -14,11 +14,11 @@ LARGE_VALUE = 1 << 20
 LEAST_PART = 32 << 20
 # Up to this size on each device, a stack is not worth a loop over its layers.
 HUGE_VALUE = 256 << 20
-# The same for host work, whose loop moves more data.
+# The same limit for a stack that host work uses. It is higher, since that loop moves more data.
 HUGE_FOR_HOST = 1 << 30
 # A smaller layer is not worth a transfer of its own.
 LEAST_LAYER = 1 << 20
-# A smaller array crosses whole for less than it costs to have the host pick its rows.
+# For a smaller array, moving it whole costs less than having the host pick its rows.
 LEAST_TABLE = 1 << 20
 
 # A TPU moves data between the memories in tiles of this many rows and columns.
@@ -41,7 +41,7 @@ def is_whole_tiles(shape: Sequence[int]) -> bool:
 
 
 def first_unknown_type(atoms: Sequence[Atom], known: frozenset[np.dtype]) -> str:
-    """The name of the first dtype among `atoms` that is not one of the `known`, or nothing."""
+    """The name of the first dtype among `atoms` that is not one of the `known`, or `""`."""
     for atom in atoms:
         if not tracing.is_array(atom.aval):
             return str(atom.aval)

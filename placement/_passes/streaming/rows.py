@@ -61,7 +61,8 @@ class _Rewriter:
         self._dropped: set[JaxprEqn] = set()
 
     def rewritten(self, unit: Unit) -> list[Unit]:
-        eqn, scope = unit.eqns[0], unit.scope
+        eqn = unit.eqns[0]
+        scope = unit.scope
         if eqn in self._dropped:
             return []
         source = self._source_of(unit)
@@ -88,7 +89,8 @@ class _Rewriter:
 
     def _source_of(self, unit: Unit) -> Var | None:
         """The array in host memory of which `unit` reads or updates a few rows on the device."""
-        eqn, scope = unit.eqns[0], unit.scope
+        eqn = unit.eqns[0]
+        scope = unit.scope
         if scope.mark is None or not _touches_few_rows(eqn):
             return None
         if scope.on_host and scope.devices == 1 and scope.mark.via != "callback":
@@ -105,13 +107,17 @@ def _touches_few_rows(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name not in equations.ROW_ACCESSES:
         return False
     size = _jaxprs.nbytes(eqn.invars[0].aval)
-    rows = eqn.invars[1:] if equations.is_update(eqn) else eqn.outvars
+    if equations.is_update(eqn):
+        rows = eqn.invars[1:]
+    else:
+        rows = eqn.outvars
     return size >= limits.LEAST_TABLE and 2 * _jaxprs.total_bytes(rows) <= size
 
 
 def _obstacle(unit: Unit, target: Target, sharding: jax.NamedSharding | None) -> str:
-    """Why the host is not known to do the access of `unit` correctly, or nothing."""
-    eqn, scope = unit.eqns[0], unit.scope
+    """Why the host is not known to do the access of `unit` correctly, or `""` if it is."""
+    eqn = unit.eqns[0]
+    scope = unit.scope
     if scope.mark is not None and scope.mark.via == "callback":
         return "a callback takes whole arrays"
     unknown = limits.first_unknown_type(eqn.invars[:1], limits.VALUE_TYPES)
@@ -139,7 +145,8 @@ def _obstacle(unit: Unit, target: Target, sharding: jax.NamedSharding | None) ->
 
 def _access(unit: Unit, source: Var, result: Var, sharding: jax.NamedSharding | None) -> list[Unit]:
     """The units that do what `unit` does, but to `source`, and define `result`."""
-    eqn, scope = unit.eqns[0], unit.scope
+    eqn = unit.eqns[0]
+    scope = unit.scope
     assert scope.mark is not None
     mark = Mark(f"rows for {scope.mark.name}", "host", line=scope.mark.line)
     if scope.devices == 1:
@@ -169,7 +176,7 @@ def _on_one_device(eqn: JaxprEqn, source: Var, result: Var) -> list[JaxprEqn]:
 
 
 def _as_int32(indices: jax.Array, size: int) -> jax.Array:
-    """`indices` into axes of at most `size`. One that is too low or too high stays so."""
+    """Narrow `indices` into axes of at most `size`. An index that is out of bounds stays so."""
     bounds = np.iinfo(indices.dtype)
     lowest = np.array(max(bounds.min, -1), indices.dtype)
     highest = np.array(min(bounds.max, size), indices.dtype)
@@ -178,32 +185,44 @@ def _as_int32(indices: jax.Array, size: int) -> jax.Array:
 
 def _split_axes(sharding: jax.NamedSharding) -> dict[int, tuple[str, ...]]:
     """For each axis of the array that is split, the mesh axes that split it."""
-    named = {i: (a,) if isinstance(a, str) else tuple(a) for i, a in enumerate(sharding.spec) if a}
-    return {
-        i: axes for i, axes in named.items() if math.prod(sharding.mesh.shape[a] for a in axes) > 1
-    }
+    split = {}
+    for axis, entry in enumerate(sharding.spec):
+        if not entry:
+            continue
+        names = (entry,) if isinstance(entry, str) else tuple(entry)
+        if math.prod(sharding.mesh.shape[name] for name in names) > 1:
+            split[axis] = names
+    return split
 
 
 def _by_shard(
     access: Access, sharding: jax.NamedSharding, mark: Mark
 ) -> Callable[..., list[jax.Array]]:
     """The access as a function in which each shard serves the rows that it has."""
-    split, shape = _split_axes(sharding), array_type(access.eqn.invars[0]).shape
+    split = _split_axes(sharding)
+    shape = array_type(access.eqn.invars[0]).shape
+    # Along some split axes the access picks by index, so each row is in only one shard.
     by_index = {a: names for a, names in split.items() if access.window[a] != shape[a]}
+    # It takes the other split axes whole, so the rows are split along them as the array is.
     whole = {access.positions[a]: names for a, names in split.items() if a not in by_index}
-    pieces = jax.P(*map(whole.get, range(max(whole, default=-1) + 1)))
+    rank = max(whole, default=-1) + 1
+    pieces = jax.P(*[whole.get(position) for position in range(rank)])
 
     def serve(shard: jax.Array, indices: jax.Array, *update: jax.Array) -> list[jax.Array]:
         done = access.apply(jax.device_put(shard, jax.memory.Space.Device), indices, *update)
-        return [jax.device_put(done, jax.memory.Space.Host) if update else done]
+        if update:
+            return [jax.device_put(done, jax.memory.Space.Host)]
+        return [done]
 
     def local(shard: jax.Array, indices: jax.Array, *update: jax.Array) -> jax.Array:
         indices = _as_int32(indices, max(shape))
         is_mine = jnp.ones(indices.shape[:-1], bool)
         for axis, names in by_index.items():
-            # An index that is out of bounds belongs to the nearest shard, and is outside that too.
-            column, number = access.indexed.index(axis), jax.lax.axis_index(names)
-            is_mine &= indices[..., column].clip(0, shape[axis] - 1) // shard.shape[axis] == number
+            column = access.indexed.index(axis)
+            number = jax.lax.axis_index(names)
+            # An index that is out of bounds goes to the nearest shard, and is out of bounds there.
+            owner = indices[..., column].clip(0, shape[axis] - 1) // shard.shape[axis]
+            is_mine &= owner == number
             is_column = np.arange(indices.shape[-1]) == column
             indices -= (number * shard.shape[axis]).astype(indices.dtype) * is_column
         jaxpr = tracing.trace(serve, [jax.typeof(x) for x in (shard, indices, *update)])
@@ -216,14 +235,19 @@ def _by_shard(
 
     def typed_as(x: jax.Array, spec: jax.P) -> jax.Array:
         """On a mesh of explicit axes, a value's type must say how it is sharded."""
-        return jax.sharding.reshard(x, spec) if sharding.mesh.are_all_axes_explicit else x
+        if sharding.mesh.are_all_axes_explicit:
+            return jax.sharding.reshard(x, spec)
+        return x
 
     def accessing(array: jax.Array, *operands: jax.Array) -> list[jax.Array]:
         indices, update = access.indices_and_update(operands)
-        ins = sharding.spec, jax.P(), *[pieces] * len(update)
-        out = sharding.spec if update else pieces
-        mapped = jax.shard_map(local, in_specs=ins, out_specs=out, check_vma=False)
-        done = mapped(array, *map(typed_as, (indices, *update), ins[1:]))
-        return [done if update else typed_as(done, array_type(access.eqn.outvars[0]).sharding.spec)]
+        operand_specs = [jax.P()] + [pieces for _ in update]
+        in_specs = (sharding.spec, *operand_specs)
+        out_spec = sharding.spec if update else pieces
+        mapped = jax.shard_map(local, in_specs=in_specs, out_specs=out_spec, check_vma=False)
+        done = mapped(array, *map(typed_as, (indices, *update), operand_specs))
+        if update:
+            return [done]
+        return [typed_as(done, array_type(access.eqn.outvars[0]).sharding.spec)]
 
     return accessing

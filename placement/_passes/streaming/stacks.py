@@ -17,9 +17,10 @@ from placement._targets.platforms import Platform
 
 A = TypeVar("A", bound=Atom)
 
-# Up to the first size, moving a stack whole costs nothing that matters. Past the second it may not
-# fit on the device, so slicing it is worth trying.
-_SMALL_STACK, _HUGE_STACK = 16 << 20, 1 << 30
+# Up to this size, moving a stack whole costs nothing that matters.
+_SMALL_STACK = 16 << 20
+# Past this size a stack may not fit on the device, so slicing it is worth trying.
+_HUGE_STACK = 1 << 30
 
 
 def with_whole_stacks(
@@ -33,11 +34,16 @@ def with_whole_stacks(
     if not platform.slices_only_tiles or not has_whole_stacks(eqn):
         return [], eqn, []
     scan = equations.Loop(eqn)
-    body, (_, consts, carry, _) = scan.body, scan.split(eqn.invars)
+    body = scan.body
+    _, consts, carry, _ = scan.split(eqn.invars)
 
     def moved(outer: Sequence[Atom], values: Sequence[A], start: int) -> list[A | Var]:
-        chosen = [i >= start and _must_move_whole(atom.aval) for i, atom in enumerate(outer)]
-        return [_jaxprs.on_device(x) if c else x for x, c in zip(values, chosen)]
+        """`values`, on the device wherever `outer` has a stack to move. Stacks begin at `start`."""
+        result: list[A | Var] = list(values)
+        for index in range(start, len(outer)):
+            if _must_move_whole(outer[index].aval):
+                result[index] = _jaxprs.on_device(values[index])
+        return result
 
     def transfers(sources: Sequence[Atom], results: Sequence[Atom]) -> list[JaxprEqn]:
         pairs = [(a, b) for a, b in zip(sources, results) if a is not b and isinstance(b, Var)]
@@ -71,14 +77,17 @@ def _must_move_whole(stack: AbstractValue) -> bool:
         return False
     if not all(isinstance(size, int) for size in stack.shape):
         return False
-    step, size = [n for n in stack.shape[1:] if n != 1], _jaxprs.nbytes(stack)
+    step = [n for n in stack.shape[1:] if n != 1]
+    size = _jaxprs.nbytes(stack)
     if limits.is_whole_tiles(step):
         return False
     # A row of 32-bit values can be sliced, but never a scalar, or a row of a narrower type.
-    if len(step) < (1 if stack.dtype.itemsize >= 4 else 2) or size <= _SMALL_STACK:
+    is_narrow_row = len(step) == 1 and stack.dtype.itemsize < 4
+    if not step or is_narrow_row or size <= _SMALL_STACK:
         return True
-    # Here the compiler may make the steps the last axis, or the one before it.
-    return bool(step[-1] % limits.TILE_COLUMNS) and size <= _HUGE_STACK
+    # Unless a step's last axis fills whole tiles, the compiler may lay the stack out with the axis
+    # of the steps last, or next to last.
+    return step[-1] % limits.TILE_COLUMNS != 0 and size <= _HUGE_STACK
 
 
 def without_round_trips(block: Block) -> Block:
@@ -86,45 +95,64 @@ def without_round_trips(block: Block) -> Block:
 
     Those values are on the device anyway. Any other round trip may be meant to free its memory.
     """
+    # For each copy of a value in device memory, that value.
     originals: _jaxprs.Names = {}
     names: _jaxprs.Names = {}
     edges = {*block.invars, *_jaxprs.variables(block.outvars)}
+
+    def follow(move: JaxprEqn) -> None:
+        for source, result in zip(move.invars, move.outvars):
+            if not _jaxprs.in_host_memory(source.aval):
+                originals[result] = source
+            elif isinstance(source, Var) and source in originals:
+                ends = _jaxprs.variables([originals[source], result])
+                if not edges.isdisjoint(ends):
+                    names[result] = originals[source]
+
     units = []
     for unit in block.units:
         eqns = []
         for eqn in unit.eqns:
-            eqns.append(eqn := _jaxprs.substitute(eqn, names))
-            for source, result in zip(eqn.invars, eqn.outvars) if _jaxprs.is_transfer(eqn) else ():
-                if not _jaxprs.in_host_memory(source.aval):
-                    originals[result] = source
-                elif isinstance(source, Var) and source in originals:
-                    ends = _jaxprs.variables([originals[source], result])
-                    if not edges.isdisjoint(ends):
-                        names[result] = originals[source]
+            eqn = _jaxprs.substitute(eqn, names)
+            eqns.append(eqn)
+            if _jaxprs.is_transfer(eqn):
+                follow(eqn)
         units.append(dataclasses.replace(unit, eqns=eqns))
     return Block(block.invars, [_jaxprs.read(atom, names) for atom in block.outvars], units)
 
 
 def refuse_trips_across_remat(block: Block, loop: JaxprEqn, scope: Scope) -> None:
-    """Refuse the round trips that are left because the barrier of a `remat` stands between.
+    """Refuse the round trips that remain because a `remat` stands between the store and the fetch.
 
-    On several chips they keep the TPU compiler busy without end.
+    The barrier of the `remat` keeps them in the program, and on several chips they keep the TPU
+    compiler busy without end.
     """
-    inputs, results = set(block.invars), set(_jaxprs.variables(block.outvars))
-    pair: set[Var] = set()
+    var = _trip_across_remat(block)
+    if var is not None:
+        raise PlacementError(
+            f"A scan of `{scope.function}` ({scope.line_of(loop)}) is differentiated over a "
+            f"stack of {tracing.bare(var.aval).str_short()} in host memory. That is not made "
+            "of whole 8x128 tiles, and on several chips the TPU compiler would not finish. "
+            "Keep that stack in device memory, or use one chip."
+        )
+
+
+def _trip_across_remat(block: Block) -> Var | None:
+    """A value that a `remat` reads or writes, if it is a host copy of an input or a result."""
+    inputs = set(block.invars)
+    results = set(_jaxprs.variables(block.outvars))
+    host_copies: set[Var] = set()
     for move in filter(_jaxprs.is_transfer, eqns_of(block.units)):
         for source, copy in zip(move.invars, move.outvars):
-            if isinstance(source, Var) and source in inputs and _jaxprs.in_host_memory(copy.aval):
-                pair.add(copy)
-            elif (
-                isinstance(source, Var) and copy in results and _jaxprs.in_host_memory(source.aval)
-            ):
-                pair.add(source)
-    for unit in (unit for unit in block.units if unit.eqns[0].primitive.name == equations.REMAT):
-        for var in (var for var in (*unit.inputs, *unit.outputs) if var in pair):
-            raise PlacementError(
-                f"A scan of `{scope.function}` ({scope.line_of(loop)}) is differentiated over a "
-                f"stack of {tracing.bare(var.aval).str_short()} in host memory. That is not made "
-                "of whole 8x128 tiles, and on several chips the TPU compiler would not finish. "
-                "Keep that stack in device memory, or use one chip."
-            )
+            if not isinstance(source, Var):
+                continue
+            if source in inputs and _jaxprs.in_host_memory(copy.aval):
+                host_copies.add(copy)
+            elif copy in results and _jaxprs.in_host_memory(source.aval):
+                host_copies.add(source)
+    for unit in block.units:
+        if unit.eqns[0].primitive.name == equations.REMAT:
+            for var in (*unit.inputs, *unit.outputs):
+                if var in host_copies:
+                    return var
+    return None
