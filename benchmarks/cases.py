@@ -68,6 +68,38 @@ def numpy_crossing(size, steps):
     return lambda: pair(lambda x: jax.pure_callback(body, x, x), ours, steps, jnp.ones(size // 4))
 
 
+def float64_crossing():
+    def body(x):
+        return x + np.ones(4)
+
+    def theirs(x):
+        return jax.pure_callback(lambda x: body(np.asarray(x)).astype(np.float32), x, x)
+
+    return pair(theirs, on_host.python(body, returns=lambda x: x), 2000, jnp.ones(4))
+
+
+def environment_step():
+    """A body that returns what a gymnasium environment does."""
+
+    def step(action):
+        return action + np.ones(4), 0.5, False, False
+
+    def casting(action):
+        seen, reward, ended, cut = step(np.asarray(action))
+        return seen.astype(np.float32), np.float32(reward), np.bool_(ended), np.bool_(cut)
+
+    def used(results):
+        seen, reward, ended, cut = results
+        return jnp.where(ended | cut, 0, seen + reward)
+
+    x = jnp.ones(4)
+    types = x, jnp.float32(0), jnp.bool_(False), jnp.bool_(False)
+    ours = on_host.python(step, returns=types)
+    return pair(
+        lambda x: used(jax.pure_callback(casting, types, x)), lambda x: used(ours(x)), 2000, x
+    )
+
+
 def traced_crossing(size, steps):
     ours, body = on_host(traced_body, via="callback"), jax.jit(traced_body)
     return lambda: pair(lambda x: jax.pure_callback(body, x, x), ours, steps, jnp.ones(size // 4))
@@ -380,10 +412,14 @@ def background_body():
 ORDERED = "ordered `io_callback`"
 SEQUENTIAL, EXPANDED = "sequential `pure_callback`", '`pure_callback` with `"expand_dims"`'
 JITTED = "`pure_callback` around a jitted body"
+CASTING = "`pure_callback` with `astype`"
+
 CASES = [
     Case("NumPy body, 16 B", "`pure_callback`", 6, numpy_crossing(16, 2000)),
     Case("NumPy body, 1 MiB", "`pure_callback`", 1.3, numpy_crossing(MIB, 100)),
     Case("NumPy body, 64 MiB", "`pure_callback`", 1.5, numpy_crossing(64 * MIB, 3)),
+    Case("NumPy body that returns float64", CASTING, 8, float64_crossing),
+    Case("an environment's step", CASTING, 6, environment_step),
     Case("traced body, 16 B", JITTED, 3.5, traced_crossing(16, 2000)),
     Case("traced body, 1 MiB", JITTED, 1.2, traced_crossing(MIB, 100)),
     Case("traced body, 64 MiB", JITTED, 1, traced_crossing(64 * MIB, 3)),

@@ -126,7 +126,7 @@ def _warn_of_lost_changes(
                     f"it changes its argument `{key}` in place, but a marked function gets a copy, "
                     "so the caller will not see that. Return the new value."
                 ),
-                stacklevel=2,
+                stacklevel=_source.depth_of_user(),
             )
 
 

@@ -14,7 +14,7 @@ from jax.extend.core import find_top_trace, new_jaxpr_eqn, no_effects
 from jax.interpreters import ad
 
 from placement._compat import hooks, releases
-from placement._compat.tracing import Device
+from placement._compat.tracing import Device, is_wide
 
 Function = Callable[..., Any]
 # A setting of JAX's, such as `jax.enable_x64`. Its class has no public name.
@@ -96,6 +96,9 @@ def put(
     value: np.ndarray, aval: jax.core.ShapedArray, sharding: jax.sharding.Sharding | None
 ) -> jax.Array:
     """`jax.device_put` of a value of type `aval`. Without a sharding it is ten times as quick."""
+    if value.dtype.itemsize >= 8 and not jax.enable_x64.value and is_wide(aval):
+        with jax.enable_x64(True):  # The user has allowed explicit 64-bit types.
+            return put(value, aval, sharding)
     is_plain = sharding is None and current_mesh().empty and value.dtype.kind != "V"
     if not is_plain or _EAGER.missing:
         return jax.device_put(value, sharding)

@@ -51,7 +51,9 @@ def as_declared(
         return ResultError(f"{owner} returned {got} for {leaf}, declared {_show(declared)}. {fix}")
 
     if not jax.tree_util.all_leaves([value]):
-        got = "None" if value is None else f"a {type(value).__name__}, {jax.tree.structure(value)},"
+        got = "None"
+        if value is not None:
+            got = f"a {type(value).__name__}, {jax.tree.structure(value)},"
         raise mismatch(got, "Return one array there, or give `returns` that structure.")
     if isinstance(value, jax.core.Tracer):
         raise mismatch("a traced value", "Pass what the body closes over as an argument.")
@@ -147,7 +149,8 @@ def own_precision(value: Any, declared: np.dtype) -> np.dtype:
     """The inexact type that holds `value` as it is, and is of the kind that was declared."""
     # PyTorch and others have dtypes of their own, and a list may hold NumPy's scalars.
     with contextlib.suppress(Exception):  # `as_declared` has the error for what is no array.
-        if _kind(dtype := np.asarray(value).dtype) == _kind(declared):
+        dtype = np.asarray(value).dtype
+        if _kind(dtype) == _kind(declared):
             return dtype
     return np.dtype(np.complex128 if declared.kind == "c" else np.float64)
 

@@ -31,14 +31,19 @@ class Adapter:
     """
 
     def __init__(self, call: Call, batch: tuple[int, ...], casts: bool = True) -> None:
-        self.call, self.batch, self.body, self._casts = call, batch, call.body, casts
+        self.call = call
+        self.batch = batch
+        self.body = call.body
+        self._casts = casts
         self.owner = _source.describe(call.body.name, call.body.line)
         self.in_types, self.out_types = (
             [Type(batch + t.shape, t.dtype) for t in types]
             for types in (call.in_types, call.out_types)
         )
         self._keys = [(i, t.dtype) for i, t in enumerate(call.in_types) if tracing.is_key(t)]
-        self.tree = jax.tree.structure(None) if call.result_tree is None else call.result_tree
+        self.tree = jax.tree.structure(None)
+        if call.result_tree is not None:
+            self.tree = call.result_tree
         self._names = results.leaf_names(self.tree, "result")
         # The same structure with a leaf for each `None`, and which of its leaves are declared.
         declared = self.tree.unflatten([True] * self.tree.num_leaves)
@@ -88,7 +93,9 @@ class Adapter:
     def _whole(self, value: Any, declared: Type, name: str, fix: str = "") -> np.ndarray:
         array = self._array(value, declared, name, may_share=True, fix=fix)
         is_whole = array.shape[: len(self.batch)] == self.batch
-        return array if is_whole else np.broadcast_to(array, declared.shape).copy()
+        if is_whole:
+            return array
+        return np.broadcast_to(array, declared.shape).copy()
 
     def _linear(self, value: Any, declared: Type, name: str, fix: str = "") -> np.ndarray:
         if value is None:
@@ -173,13 +180,13 @@ class Adapter:
         tangents = self._positional.unflatten(leaves[: self._positional.num_leaves])
         output, tangent = self._pair(self.body.jvp(args, tangents, **kwargs), "jvp", "tangent")
         found = self._leaves(tangent, "its tangent", none_is_zero=True)
-        return (
-            *(self.outputs(output) if call.kind == "joint" else ()),
-            *(
-                self._linear(found[i], self.out_types[i], f"the tangent of {self._names[i]}")
-                for i in call.active_out
-            ),
-        )
+        arrays: list[np.ndarray] = []
+        if call.kind == "joint":
+            arrays += self.outputs(output)
+        for i in call.active_out:
+            name = f"the tangent of {self._names[i]}"
+            arrays.append(self._linear(found[i], self.out_types[i], name))
+        return tuple(arrays)
 
     def vjp(self, *primals: np.ndarray) -> tuple[Arrays, Pullback]:
         assert self.body.vjp is not None
@@ -205,19 +212,23 @@ class Adapter:
                 "positional argument."
             )
         found = results.leaves_of(tuple(result), positional, self.owner, "its cotangents", True)
-        names = [f"the cotangent of {name}" for name in self._argument_names]
-        return [
-            np.broadcast_to(np.zeros((), self.in_types[i].dtype), self.in_types[i].shape)
-            if found[slot] is None
-            else self._array(found[slot], self.in_types[i], names[slot], may_share=True)
-            for i, slot in ((i, call.arguments.slots[i]) for i in call.active_in)
-        ]
+        cotangents = []
+        for i in call.active_in:
+            slot, declared = call.arguments.slots[i], self.in_types[i]
+            if found[slot] is None:
+                cotangents.append(np.broadcast_to(np.zeros((), declared.dtype), declared.shape))
+            else:
+                name = f"the cotangent of {self._argument_names[slot]}"
+                cotangents.append(self._array(found[slot], declared, name, may_share=True))
+        return cotangents
 
     def dense(self, order: int, *primals: np.ndarray) -> Arrays:
         """The blocks that `jacobian=` or `hessian=` gives, in the order of `Call.blocks`."""
-        call, name = self.call, ("jacobian", "hessian")[order - 1]
+        call = self.call
+        name = "jacobian" if order == 1 else "hessian"
         args, kwargs = self._arguments(primals)
-        if (result := getattr(self.body, name)(*args, **kwargs)) is None:
+        result = getattr(self.body, name)(*args, **kwargs)
+        if result is None:
             raise ResultError(
                 f"The `{name}` of {self.owner} returned None. It must return what "
                 f"`jax.{name}(fun, argnums)` would."
@@ -239,5 +250,6 @@ class Adapter:
 
 
 def _zeros(declared: Type) -> np.ndarray | None:
-    inexact = jnp.issubdtype(declared.dtype, np.inexact)
-    return np.zeros(declared.shape, declared.dtype) if inexact else None
+    if not jnp.issubdtype(declared.dtype, np.inexact):
+        return None
+    return np.zeros(declared.shape, declared.dtype)

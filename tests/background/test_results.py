@@ -4,6 +4,7 @@ import functools
 import itertools
 import threading
 import time
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax import lax
 
 import placement
 from placement import HostTimeout, PlacementError, on_host
+from placement._passes import overlap
 from tests.support import assert_same, counted, planned_callbacks
 from tests.support.background import BACKGROUND_MARKS, meeting, training_step
 from tests.support.derivatives import FORWARD, REVERSE, X, Y, host_wave, wave
@@ -274,3 +276,23 @@ def test_the_effects_before_a_failing_body_run_and_those_after_it_do_not(rehears
     with pytest.raises(ZeroDivisionError):
         f(A)
     assert seen == [0] and ("device", "failing") in order(f.plan(A))
+
+
+@pytest.mark.slow
+def test_the_order_between_bodies_and_effects_grows_in_proportion_to_the_program():
+    body, (_, log) = like_first(np.copy, background=True), logger()
+
+    def pairs_for(count):
+        def f(x, y):
+            for _ in range(count):
+                y = lax.sin(y)
+                x = body(x) + lax.map(body, y)
+                log(y)
+            return x
+
+        with mock.patch.object(overlap, "_Order", wraps=overlap._Order) as order:
+            placement.plan(f)(A, A)
+        before = overlap._dependencies(*order.call_args.args)[0]
+        return sum(map(len, before.values()))
+
+    assert pairs_for(80) < 5 * pairs_for(20)

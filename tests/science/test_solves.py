@@ -78,10 +78,7 @@ def test_a_rebuilt_pullback_must_give_the_same_output(size, vectorized):
     assert_same(run(lambda rng, shape: 1 + 2e-7 * rng.random(shape), 0)[0], 0.0 * x + 2)
 
 
-@pytest.mark.parametrize(
-    "way", [lambda f: f, placement.jit, jax.vmap], ids=["eager", "jit", "vmap"]
-)
-@pytest.mark.sampled(1)
+@pytest.mark.parametrize("way", [lambda f: f, jax.vmap], ids=["eager", "vmap"])
 def test_a_pullback_lives_as_long_as_it_can_be_used(way):
     alive, calls = weakref.WeakSet(), []
 
@@ -99,6 +96,21 @@ def test_a_pullback_lives_as_long_as_it_can_be_used(way):
     del kept
     gc.collect()
     assert not alive
+
+
+def test_the_pullbacks_of_an_eager_vjp_of_a_program_are_bounded_and_can_be_rebuilt():
+    alive = weakref.WeakSet()
+
+    def vjp(x):
+        alive.add(pullback := lambda g: (2 * g,))
+        return 2 * x, pullback
+
+    f, x = placement.jit(like_first(np.copy, vjp=vjp, pullbacks=4)), jnp.ones(1)
+    kept = jax.vjp(f, x)[1]
+    for _ in range(20):
+        jax.vjp(f, x)
+    gc.collect()
+    assert len(alive) == 4 and kept(x)[0] == 2
 
 
 def test_a_program_may_return_a_pullback():
