@@ -49,6 +49,7 @@ plugins:
           paths: [.]
           options:
             docstring_section_style: list
+            extensions: [tools/document_marks.py]
             members_order: source
             separate_signature: true
             show_bases: false

@@ -1,7 +1,7 @@
 """The marks, as users see them. `_regions` and `_python` apply them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from placement import _python, _regions
 from placement._decorators import python_mark, traced_mark
@@ -86,9 +86,14 @@ def on_device(user_fun: UserFunction, options: DeviceOptions) -> Function:
 class OnHost:
     """The type of `on_host`, which is a mark itself and has the marks for Python as attributes."""
 
-    __call__ = staticmethod(region)
-    python = staticmethod(python)
-    effect = staticmethod(effect)
+    if TYPE_CHECKING:  # A type checker loses overloads in `staticmethod`.
+        __call__ = region
+        python = python
+        effect = effect
+    else:
+        __call__ = staticmethod(region)
+        python = staticmethod(python)
+        effect = staticmethod(effect)
 
     def __repr__(self) -> str:
         return "placement.on_host"
