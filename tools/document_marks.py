@@ -24,4 +24,9 @@ def _parameters_of(mark: Any) -> list[inspect.Parameter]:
 
 def _parameter(given: inspect.Parameter) -> griffe.Parameter:
     kind = griffe.ParameterKind[given.kind.name.lower()]
-    return griffe.Parameter(given.name, annotation=" ", kind=kind, default=repr(given.default))
+    annotation = "Any"
+    if given.annotation is not given.empty:
+        annotation = inspect.formatannotation(given.annotation).replace("collections.abc.", "")
+    return griffe.Parameter(
+        given.name, annotation=annotation, kind=kind, default=repr(given.default)
+    )

@@ -1,4 +1,4 @@
-"""What differs between platforms. All other code reads these fields, and never tests a name."""
+"""What differs between platforms. The passes and the runtime read these fields, not its name."""
 
 import dataclasses
 import functools
@@ -112,7 +112,8 @@ CUDA = dataclasses.replace(
     overlap_option="xla_gpu_enable_latency_hiding_scheduler",
 )
 
-# The platform that a user means by each name.
+_KNOWN = CPU, CUDA, TPU
+# The platform that a user means by each name, unless another with that name is at hand.
 BY_USERS_NAME = {platform.name: platform for platform in (CPU, CUDA, TPU)}
 CHOICES = (*BY_USERS_NAME, None)
 
@@ -120,7 +121,7 @@ CHOICES = (*BY_USERS_NAME, None)
 @functools.cache
 def named(jax_name: str) -> Platform:
     """The platform that JAX lowers for under this name. An unknown one is taken for a GPU."""
-    for platform in BY_USERS_NAME.values():
+    for platform in _KNOWN:
         if platform.jax_name == jax_name:
             return platform
     return dataclasses.replace(_ANY_GPU, jax_name=jax_name)

@@ -180,6 +180,9 @@ def _rows(rng, dtypes, index_type):
     ids, start = _indices(rng, index_type, shape[0], 6), rng.randrange(shape[0] - 20)
     table, new = _array(rng, shape, dtype), _array(rng, (len(ids), *shape[1:]), dtype)
     mode, rest = rng.choice(["clip", "fill"]), [zero] * (len(shape) - 1)
+    if index_type == "int64" and mode == "fill":
+        # JAX's own gather wraps a larger one around, where it should fill.
+        ids = ids.clip(-(2**31), 2**31 - 1)
     reads = {
         "take": lambda t, i, _: jnp.take(t, i, axis=0, mode="clip" if dtype == "key" else mode),
         "index": lambda t, i, _: t[i],
