@@ -8,7 +8,7 @@ import functools
 import inspect
 import textwrap
 from collections.abc import Callable
-from typing import Any, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, ParamSpec, Protocol, TypeVar, cast, overload
 
 from placement import _source
 from placement._errors import OptionTypeError
@@ -57,37 +57,50 @@ class PythonMark(Protocol[Keywords]):
 def traced_mark(
     name: str, options: Callable[Keywords, Options]
 ) -> Callable[[Apply[Options]], TracedMark[Keywords]]:
-    return functools.partial(_mark, name, options)
+    return lambda apply: cast(Any, _Mark(name, options, apply))
 
 
 def python_mark(
     name: str, options: Callable[Keywords, Options]
 ) -> Callable[[Apply[Options]], PythonMark[Keywords]]:
-    return functools.partial(_mark, name, options)
+    return lambda apply: cast(Any, _Mark(name, options, apply))
 
 
-def _mark(name: str, kind: Any, apply: Apply[Any]) -> Any:
-    """The mark that users know as `name`, which takes the options of the dataclass `kind`."""
-    parameters = inspect.signature(kind).parameters
+class _Mark:
+    """The mark that users know as `name`, which takes the options of the dataclass `kind`.
 
-    def apply_checked(fun: Any, **given: Any) -> Callable[..., Any]:
-        options = kind(**given)
-        user_fun = UserFunction(name, fun, options.name)
-        return apply(user_fun, options.checked(user_fun))
+    It is no function, so that it does not bind `self` as the attribute of a class.
+    """
 
-    @functools.wraps(apply, assigned=("__module__", "__name__", "__qualname__"))
-    def mark(fun: Any = LATER, **given: Any) -> Any:
-        for option in given.keys() - parameters.keys():
+    def __init__(self, name: str, kind: Any, apply: Apply[Any]) -> None:
+        functools.update_wrapper(self, apply)
+        self._name = name
+        self._kind = kind
+        self._apply = apply
+        self._options = inspect.signature(kind).parameters
+        first = inspect.Parameter("fun", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=LATER)
+        self.__signature__ = inspect.Signature([first, *self._options.values()])
+        self.__doc__ = _with_arguments(inspect.getdoc(apply) or "", kind)
+
+    def __call__(self, fun: Any = LATER, **given: Any) -> Any:
+        unknown = [option for option in given if option not in self._options]
+        if unknown:
             raise OptionTypeError(
-                f"{_source.describe(name, _source.current_line())} got an unexpected keyword "
-                f"argument '{option}'. Its options are {', '.join(parameters)}."
+                f"{_source.describe(self._name, _source.current_line())} got an unexpected keyword "
+                f"argument '{unknown[0]}'. Its options are {', '.join(self._options)}."
             )
-        return decorator(apply_checked, fun, **given)
+        return decorator(self._apply_checked, fun, **given)
 
-    first = inspect.Parameter("fun", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=LATER)
-    vars(mark)["__signature__"] = inspect.Signature([first, *parameters.values()])
-    mark.__doc__ = _with_arguments(inspect.getdoc(apply) or "", kind)
-    return mark
+    def _apply_checked(self, fun: Any, **given: Any) -> Callable[..., Any]:
+        options = self._kind(**given)
+        user_fun = UserFunction(self._name, fun, options.name)
+        return self._apply(user_fun, options.checked(user_fun))
+
+    def __repr__(self) -> str:
+        return f"placement.{self._name}"
+
+    def __reduce__(self) -> str:
+        return self._apply.__name__
 
 
 def _with_arguments(docstring: str, kind: Any) -> str:

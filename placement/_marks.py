@@ -1,7 +1,7 @@
 """The marks, as users see them. `_regions` and `_python` apply them."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from placement import _python, _regions
 from placement._decorators import python_mark, traced_mark
@@ -86,17 +86,15 @@ def on_device(user_fun: UserFunction, options: DeviceOptions) -> Function:
 class OnHost:
     """The type of `on_host`, which is a mark itself and has the marks for Python as attributes."""
 
-    if TYPE_CHECKING:  # A type checker loses overloads in `staticmethod`.
-        __call__ = region
-        python = python
-        effect = effect
-    else:
-        __call__ = staticmethod(region)
-        python = staticmethod(python)
-        effect = staticmethod(effect)
+    __call__ = region
+    python = python
+    effect = effect
 
     def __repr__(self) -> str:
         return "placement.on_host"
+
+    def __reduce__(self) -> str:
+        return "on_host"
 
 
 on_host = OnHost()

@@ -32,8 +32,17 @@ def marked(user_fun: UserFunction, mark: Mark, outputs: Any, x64: bool) -> Calla
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if side == "device" and clients.current_depth():
             raise _called_inside_a_body(user_fun)
-        if x64:
-            args, kwargs = _x64.packed((args, kwargs))
+        if not x64:
+            return apply(args, kwargs)
+        try:
+            return apply(*_x64.packed((args, kwargs), integers=True))
+        except TypeError as error:
+            if "int32" not in str(error) or not _x64.has_integers_to_pack((args, kwargs)):
+                raise
+        # The function needs its NumPy integers to match an int32, as in the bounds of a loop.
+        return apply(*_x64.packed((args, kwargs), integers=False))
+
+    def apply(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arrays, skeleton = _pytrees.split((args, kwargs), _crosses)
 
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -34,6 +34,7 @@ class Signature:
         prepared: What its eager calls have set up, by the line that they are made from.
     """
 
+    user_fun: UserFunction
     call: Call
     shardings: dict[int, jax.NamedSharding]
     prepared: dict[str, _eager.Prepared] = field(default_factory=dict)
@@ -44,11 +45,30 @@ class Signature:
             return None
         leaves = list(arrays)
         for index, sharding in self.shardings.items():
-            if sharding.mesh.explicit_axes:
-                leaves[index] = jax.sharding.reshard(leaves[index], sharding)
-            else:
-                leaves[index] = jax.lax.with_sharding_constraint(leaves[index], sharding)
+            leaves[index] = _sharded(self.user_fun, leaves[index], sharding)
         return self.call.result_tree.unflatten(leaves)
+
+
+def _sharded(user_fun: UserFunction, x: jax.Array, sharding: jax.NamedSharding) -> jax.Array:
+    """`x` with its declared sharding, or else as it is, with a warning."""
+    current = jax.sharding.get_abstract_mesh()
+    if current.manual_axes:
+        problem = "inside `shard_map` each shard has its own result"
+    elif sharding.mesh.abstract_mesh not in (current, jax.typeof(x).sharding.mesh):
+        problem = "the call is not on that mesh"
+    else:
+        try:
+            if sharding.mesh.explicit_axes:
+                return jax.sharding.reshard(x, sharding)
+            sharding.shard_shape(x.shape)  # JAX would refuse an uneven split only when it lowers.
+            return jax.lax.with_sharding_constraint(x, sharding)
+        except Exception as error:  # JAX's classes for these have no common base.
+            problem = f"JAX refuses it here ({error})"
+    # Tracing gives every shape a sharding on an abstract mesh, as in `jax.eval_shape`.
+    if any(sharding.spec) and isinstance(sharding.mesh, jax.sharding.Mesh):
+        advice = "Declare one that fits, or none."
+        _warn(user_fun, f"the sharding in `returns` is not applied, since {problem}. {advice}")
+    return x
 
 
 @dataclass(frozen=True)
@@ -126,10 +146,9 @@ def _key_of(declared: Any) -> Hashable:
     return tuple(keys)
 
 
-def _signature(
-    user_fun: UserFunction, body: Body, origin: str, keyed: Keyed[_Request]
-) -> Signature:
-    request = keyed.value
+def _signature(user_fun: UserFunction, body: Body, origin: str, keyed: Keyed[Any]) -> Signature:
+    request: _Request = keyed.value
+    keyed.value = None  # The cache keeps its key, which must not hold the arrays of `returns`.
     declared = request.declared
     if isinstance(declared, str) and origin == "`returns`":
         declared, origin = _probe(user_fun, body, request), _PROBED
@@ -158,7 +177,7 @@ def _signature(
         settings=request.settings,
         watched=request.watched,
     )
-    return Signature(call, shardings)
+    return Signature(user_fun, call, shardings)
 
 
 def _warn(user_fun: UserFunction, problem: str) -> None:
@@ -221,15 +240,8 @@ def _sharding_of(user_fun: UserFunction, name: str, leaf: Type) -> jax.NamedShar
         _warn(user_fun, f"{name} {problem}")
     if not isinstance(sharding, jax.NamedSharding) or sharding.mesh.size <= 1:
         return None
-    is_split = any(sharding.spec)
-    if jax.sharding.get_abstract_mesh().manual_axes:
-        if is_split:
-            problem = "has a sharding, but inside `shard_map` each shard has its own result."
-            _warn(user_fun, f"{name} {problem} Declare the shape of one shard, with no sharding.")
-        return None
-    if not isinstance(sharding.mesh, jax.sharding.Mesh):
-        # Tracing gives every shape such a sharding, as in the result of `jax.eval_shape`.
-        return sharding if is_split else None
+    if not isinstance(sharding.mesh, jax.sharding.Mesh) and not any(sharding.spec):
+        return None  # Tracing gave it that one.
     return jax.NamedSharding(sharding.mesh, sharding.spec)
 
 

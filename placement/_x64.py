@@ -33,18 +33,33 @@ class _Words:
         return jax.lax.complex(parts[::2], parts[1::2]).reshape(self.shape)
 
 
-def packed(arguments: Any) -> Any:
-    """`arguments` in a form in which NumPy values keep their precision on the way in."""
-    arrays, skeleton = _pytrees.split(arguments, _must_be_packed)
+def packed(arguments: Any, integers: bool) -> Any:
+    """`arguments` in a form in which NumPy floats, and with `integers` those too, keep 64 bits."""
+
+    def is_chosen(leaf: object) -> bool:
+        return _would_be_narrowed(leaf) and (integers or not _is_integer(leaf))
+
+    arrays, skeleton = _pytrees.split(arguments, is_chosen)
     if not arrays:
         return arguments
     return skeleton.fill(list(map(_pack, arrays)))
 
 
-def _must_be_packed(leaf: object) -> bool:
-    if not isinstance(leaf, (np.ndarray, np.generic)):
+def has_integers_to_pack(arguments: Any) -> bool:
+    return any(_would_be_narrowed(x) and _is_integer(x) for x in jax.tree.leaves(arguments))
+
+
+def _would_be_narrowed(leaf: object) -> bool:
+    if not isinstance(leaf, (np.ndarray, np.generic)) or leaf.dtype.name not in _WIDE:
         return False
-    return leaf.dtype.name in _WIDE and not (jax.enable_x64.value and leaf.dtype.isnative)
+    if not leaf.dtype.isnative:
+        return True  # JAX would refuse it.
+    # Integers that do not fit 32 bits reach the function as they are.
+    return not jax.enable_x64.value and not _pytrees.overflows(leaf)
+
+
+def _is_integer(leaf: Any) -> bool:
+    return leaf.dtype.kind in "iu"
 
 
 def _pack(x: np.ndarray) -> _Words:

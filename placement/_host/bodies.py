@@ -1,6 +1,7 @@
 """`Body` and `Call`: a marked Python function, and one call of it or of a derivative rule."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -178,7 +179,8 @@ class Call:
         types = [self.out_types[output], *(self.in_types[i] for i in primals)]
         if not primals:
             return types[0]
-        dtype = jnp.result_type(np.float32, *(t.dtype for t in types if t.dtype.itemsize > 2))
+        wide = (t.dtype for t in types if t.dtype.itemsize > 2)
+        dtype = functools.reduce(jnp.promote_types, wide, np.dtype(np.float32))
         return Type(tuple(n for t in types for n in t.shape), dtype)
 
     @property

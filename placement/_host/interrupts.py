@@ -111,7 +111,16 @@ def _send(descriptor: int, signals: bytes) -> None:
 
 
 _relay = functools.cache(_Relay)
-jobs.after_fork(_relay.cache_clear)
+
+
+def _leave_relay_to_parent() -> None:
+    """A child that a body forks must not send its own signals to the parent's call."""
+    if _relay.cache_info().currsize and _relay().call is not None:
+        _set_descriptor(_NO_DESCRIPTOR)
+    _relay.cache_clear()
+
+
+jobs.after_fork(_leave_relay_to_parent)
 
 
 def listening(call: Call, fun: Callable[..., T], args: Sequence[object]) -> T:
@@ -134,7 +143,11 @@ def listening(call: Call, fun: Callable[..., T], args: Sequence[object]) -> T:
         return fun(*args)
     finally:
         relay.call = None
-        for replaced in list(giving_back):
+        try:
+            given_back = list(giving_back)
+        except (OSError, ValueError):  # Its owner has closed it.
+            given_back = [_set_descriptor(_NO_DESCRIPTOR)]
+        for replaced in given_back:
             if replaced != relay.descriptor:
                 _set_descriptor(replaced)  # A body has set one of its own.
 

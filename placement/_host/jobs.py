@@ -130,7 +130,8 @@ class Job:
         # This line runs no Python code and keeps the GIL. So the job cannot end between the look
         # at its thread and the sending, and the exception never reaches other work on that thread.
         list(map(ctypes.pythonapi.PyThreadState_SetAsyncExc, threads, errors))
-        self._open_thread.clear()
+        if error is Stopped:
+            self._open_thread.clear()  # A second one would only cut its cleaning up short.
 
     def stack(self) -> str:
         """Where it is now, or where the job is that it waits for."""

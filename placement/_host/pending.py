@@ -115,7 +115,6 @@ def _watch_this_thread() -> None:
 def watch(backend: object) -> None:
     """Note that programs on `backend` may call back."""
     _backends.add(backend)
-    jobs.reserve()  # At exit, a job waits for those programs, and it needs a worker.
     _watch_this_thread()
 
 

@@ -247,12 +247,16 @@ class ProgramRuntime:
         if call.thread != threading.main_thread().ident:
             return  # Only a body raises it there, so the program has failed.
         interrupts.forget_signals()
-        self.interrupt(call)
-        unfinished = _arrays_in(call.awaited)[:1]
-        self._left_running = unfinished
+        if self.interrupted is not call:
+            self.interrupt(call)
+        self._left_running = _arrays_in(call.awaited)[:1]
         deadline = time.monotonic() + GRACE_SECONDS
-        while self.has_interrupted_program() and time.monotonic() < deadline:
-            time.sleep(0.01)
+        try:
+            while self.has_interrupted_program() and time.monotonic() < deadline:
+                time.sleep(0.01)
+        except KeyboardInterrupt:
+            self.interrupt(call)  # A body may have caught the first one.
+            raise
         if self.has_interrupted_program():
             return
         self._left_running = []

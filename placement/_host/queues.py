@@ -1,6 +1,7 @@
 """Background effects. Each function has a bounded queue of calls, and one thread for them."""
 
 import contextlib
+import contextvars
 import functools
 import logging
 import math
@@ -62,12 +63,15 @@ class Queue:
 
     def empty(self) -> None:
         """Start without calls and without a thread, as a forked child must."""
-        # No `Condition`, since a Ctrl-C inside its Python code could leave the lock held.
-        self._lock = threading.Lock()
-        # The size of each call that has not ended, oldest first, and their sum.
+        # No `Condition`, since a Ctrl-C inside its Python code could leave the lock held. The
+        # worker never takes this one, so a signal handler can wait for it at any time.
+        self._putting = threading.RLock()
+        self._failing = threading.RLock()
+        # The size of each call that has not ended, oldest first.
         self._sizes: dict[jobs.Job, int] = {}
-        self._bytes = 0
         self._worker: jobs.Worker | None = None
+        # All calls run in this, so the function can keep state in context variables.
+        self._context = contextvars.Context()
 
     def putting(self, step: Step, body: Body) -> Step:
         """The step that queues a call of `step`. It takes over its operands."""
@@ -80,17 +84,21 @@ class Queue:
             worker = self._start_worker()
             if worker is None:
                 call()  # Python is shutting down.
+                print_unseen_failures()
                 return ()
             size = sum([operand.nbytes for operand in operands])
             while not self._try_to_put(call, size, worker, is_nested):
                 time.sleep(_RETRY_SECONDS)
+            if _is_closed and not is_nested:
+                _drain_for_good()
             return ()
 
         return put
 
     def _start_worker(self) -> jobs.Worker | None:
         if self._worker is None and not _is_closed:
-            with self._lock, contextlib.suppress(RuntimeError):  # Some Pythons start none at exit.
+            # Some Pythons start no thread at exit.
+            with self._putting, contextlib.suppress(RuntimeError):
                 if self._worker is None:
                     self._worker = jobs.Worker("placement-effect")
                     weakref.finalize(self, self._worker.close).atexit = False
@@ -100,25 +108,28 @@ class Queue:
         self, call: Callable[[], None], size: int, worker: jobs.Worker, is_nested: bool
     ) -> bool:
         job = jobs.Job()
-        with self._lock:
-            is_full = len(self._sizes) >= MOST_CALLS or self._bytes + size > MOST_BYTES
-            if is_full and self._sizes and not is_nested:
+        with self._putting:
+            sizes = list(self._sizes.values())
+            is_full = len(sizes) >= MOST_CALLS or sum(sizes) + size > MOST_BYTES
+            if is_full and sizes and not is_nested:
                 return False
             self.nested += is_nested
-            job.start(functools.partial(self._call_and_make_room, job, call), worker)
-            # If Ctrl-C keeps these lines from running, the call runs all the same, uncounted.
-            self._sizes[job] = size
-            self._bytes += size
+            work = functools.partial(self._call_and_make_room, job, call)
+            try:
+                self._sizes[job] = size
+                job.start(work, worker, self._context)
+            except BaseException:
+                self._sizes.pop(job, None)  # After Ctrl-C the call may never run.
+                raise
         return True
 
     def _call_and_make_room(self, job: jobs.Job, call: Callable[[], None]) -> None:
         call()
-        with self._lock:
-            self._bytes -= self._sizes.pop(job, 0)
+        self._sizes.pop(job, None)
 
     def _call(self, body: Body, step: Step, operands: Sequence[np.ndarray]) -> None:
         self._label = _source.describe(body.name, body.line)
-        with self._lock:
+        with self._failing:
             failure = failures.get(self)
             if failure is not None:
                 failure.skipped += 1
@@ -154,7 +165,7 @@ class Queue:
     def take_failure(self) -> BaseException | None:
         """The exception of its failure, once all that is queued behind that has been skipped."""
         self.drain()
-        with self._lock:
+        with self._failing:
             failure = failures.pop(self, None)
         if failure is None:
             return None
@@ -168,7 +179,7 @@ class Queue:
 
 # Those that nobody has seen, oldest first.
 failures: dict[Queue, _Failure] = {}
-# Set once nothing will drain the queues any more. A call then runs at once.
+# Set once nothing will drain the queues any more. A call is then awaited at once.
 _is_closed = False
 _lock = threading.RLock()
 _by_function = weakref.WeakValueDictionary[Hashable, Queue]()
@@ -227,16 +238,28 @@ def raise_first_failure(some: Iterable[Queue]) -> None:
 
 
 def close() -> None:
-    """End the threads of the drained queues. Later calls run on the thread that makes them."""
+    """From now on, whoever queues a call also waits for it."""
     global _is_closed
     _is_closed = True
+    _drain_for_good()
+
+
+def _drain_for_good() -> None:
+    drain_all(lambda: None)
+    print_unseen_failures()
+
+
+def retire_all() -> None:
+    """End the threads of the closed queues. Later calls run on the thread that makes them."""
     for each in every():
         each.retire()
 
 
 def print_unseen_failures() -> None:
     for each in list(failures):
-        failure = failures.pop(each)
+        failure = failures.pop(each, None)
+        if failure is None:
+            continue  # Another thread has taken it.
         print("placement: a background effect failed, and nothing waited for it.", file=sys.stderr)
         traceback.print_exception(failure.noted())
 

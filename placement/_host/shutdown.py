@@ -6,8 +6,9 @@ import multiprocessing.util
 import os
 import signal
 import sys
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from placement._host import jobs, pending, programs, queues
 from placement._host.programs import ProgramRuntime
@@ -16,27 +17,33 @@ from placement._host.programs import ProgramRuntime
 _PATIENCE_SECONDS = 2.0
 # How long the crossings of a cancelled program may take to end.
 _GRACE_SECONDS = 0.5
+# How long the exit waits for effects before it says so.
+_SILENT_SECONDS = 5.0
 
+# Some Pythons start no thread at exit, and pending bodies may need all the shared workers.
+_pool = jobs.Pool()
 # The process that has run `_finish_for_good`.
 _finished_in: int | None = None
 
 
 @functools.cache
 def prepare() -> None:
-    """Call it once JAX's backends exist, so that we finish before their own handlers run."""
-    atexit.register(_finish)
+    """Call it before a body can run, so that effects end before the handlers that exist by now."""
+    atexit.register(_finish, [_wait_for_effects])
+    _pool.reserve()
 
 
-def _finish() -> None:
-    """Let pending work end. A callback that starts after Python has gone aborts the process."""
+def _finish(waits: Sequence[Callable[[], None]]) -> None:
+    """Run `waits`, unless Ctrl-C gives up on them, and report the failures that nobody has seen."""
     if _finished_in == os.getpid():
         return
     runtimes = list(programs.every)
     try:
         is_stuck = not _cancel([each for each in runtimes if each.has_interrupted_program()])
-        if not is_stuck:
-            _wait_for_programs(runtimes)
-        queues.drain_all(lambda: None)
+        if is_stuck:
+            waits = [_wait_for_queues]
+        for wait in waits:
+            wait()
     except KeyboardInterrupt:
         print("placement: interrupted, so queued effects were not run.", file=sys.stderr)
         _note_finished()
@@ -46,13 +53,39 @@ def _finish() -> None:
         _die_of_interrupt()
 
 
-def _wait_for_programs(runtimes: Sequence[ProgramRuntime]) -> None:
-    # JAX's own waits take no timeout, and not all of them take Ctrl-C.
-    jobs.Job().start(pending.wait_for_effects).wait(None)
-    everything = jobs.Job().start(pending.wait)
-    if not everything.wait(_PATIENCE_SECONDS):
-        _cancel([each for each in runtimes if not any(body.effect for body in each.bodies())])
-        everything.wait(None)
+def _wait_for_queues() -> None:
+    queues.drain_all(lambda: None)
+
+
+def _wait_for_effects() -> None:
+    if programs.every:
+        # JAX's wait for an effect takes no Ctrl-C, so it runs on a worker.
+        effects = jobs.Job().start(pending.wait_for_effects, _pool)
+        if not effects.wait(_SILENT_SECONDS):
+            print("placement: waiting for effects. Ctrl-C gives up on them.", file=sys.stderr)
+            effects.wait(None)
+    _wait_for_queues()
+
+
+def _wait_for_other_programs() -> None:
+    """A callback that starts after Python has gone would abort the process."""
+    runtimes = list(programs.every)
+    if not runtimes:
+        return
+    without_effects = [each for each in runtimes if not any(b.effect for b in each.bodies())]
+    have_ended = threading.Event()
+
+    def cancel_if_slow() -> None:
+        if not have_ended.wait(_PATIENCE_SECONDS):
+            _cancel(without_effects)
+
+    timer = jobs.Job().start(cancel_if_slow, _pool)
+    try:
+        # A client keeps the order of each thread's programs alone, so this thread must do the wait.
+        pending.wait()
+    finally:
+        have_ended.set()
+    timer.wait(None)
 
 
 def _cancel(runtimes: Sequence[ProgramRuntime]) -> bool:
@@ -80,17 +113,20 @@ def _note_finished() -> None:
     _finished_in = os.getpid()
 
 
-def _finish_for_good() -> None:
-    """Finish what later handlers have started. After this, an effect runs as it is queued."""
-    _finish()
+def _finish_for_good(threads_have_ended: bool = True) -> None:
+    """Finish all that is pending. After this, whoever queues an effect also waits for it."""
+    _finish([_wait_for_effects, _wait_for_other_programs, _wait_for_queues])
     if _finished_in != os.getpid():
         _note_finished()
         queues.close()
+        if threads_have_ended:
+            queues.retire_all()
 
 
 def _finish_in_child(_: object = None) -> None:
     """A forked child of `multiprocessing` runs these finalizers, and no handler of `atexit`."""
-    multiprocessing.util.Finalize(None, _finish_for_good, exitpriority=100)
+    # They run before its other threads are joined, and those may go on queuing calls.
+    multiprocessing.util.Finalize(None, _finish_for_good, args=[False], exitpriority=100)
 
 
 atexit.register(_finish_for_good)

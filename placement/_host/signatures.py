@@ -155,8 +155,8 @@ class Adapter:
         if after != before:
             warnings.warn(
                 f"{self.owner} writes to an argument that was passed as a NumPy array, but it gets "
-                "a copy, so the caller will not see that. Let it close over the array, or return "
-                "the new value.",
+                "a copy, so the caller will not see that. Let it close over the array. If the "
+                "write is only scratch work, pass a JAX array or write to a copy.",
                 stacklevel=1,
             )
         return outputs

@@ -195,7 +195,8 @@ def _as_product(eqn: JaxprEqn, scope: Scope) -> Jaxpr:
     call = eqn.params["call"]
     call.require_rule(scope.line_of(eqn, call.body.line))
     product = functools.partial(dense.in_jax, call)
-    with eqn.ctx.manager:
+    # This runs at lowering, when the user's `enable_x64` block may have ended.
+    with eqn.ctx.manager, jax.enable_x64(call.settings.x64 or _jaxprs.needs_x64([eqn])):
         return tracing.trace(product, [atom.aval for atom in eqn.invars])
 
 

@@ -1,6 +1,7 @@
 """What a user declares, or plainly intends, takes effect or gets a word."""
 
 import inspect
+import pickle
 from fractions import Fraction
 
 import jax
@@ -29,6 +30,43 @@ def test_a_result_has_its_declared_sharding(kind, way):
         slope = WAYS[way](jax.grad(lambda x: total(x).sum()))(x)
     assert result.sharding.is_equivalent_to(rows, 1) and result.tolist() == [3] * 16
     np.testing.assert_allclose(slope, np.ones((16, 3)), rtol=1e-4)
+
+
+@pytest.mark.isolated(devices=4)
+@pytest.mark.parametrize("kind", ["Explicit", "Auto"])
+def test_a_declared_sharding_that_cannot_apply_gets_a_warning(kind):
+    mesh = jax.make_mesh((4,), ("d",), (getattr(jax.sharding.AxisType, kind),))
+    rows = jax.NamedSharding(mesh, jax.P("d"))
+    f = on_host.python(np.copy, returns=lambda x: x.update(sharding=rows))
+    with pytest.warns(UserWarning, match=r"`copy`.*not applied.*not on that mesh"):
+        assert jax.jit(f)(jnp.ones(8)).tolist() == [1] * 8
+    with pytest.warns(UserWarning, match="JAX refuses it"), jax.set_mesh(mesh):
+        assert jax.jit(f)(jnp.ones(6)).tolist() == [1] * 6
+
+
+def test_a_product_with_a_jacobian_keeps_the_width_that_it_was_traced_in():
+    rule = lambda x: (np.sin(x), lambda g: (g * np.cos(x),))  # noqa: E731
+    sin = like_first(np.sin, vjp=rule, jacobian=lambda x: np.diag(np.cos(x)))
+
+    def slope(x):
+        with jax.enable_x64(True):
+            x = x.astype(np.float64)
+            return jax.jvp(sin, (x,), (jnp.ones_like(x),))[1].astype(np.float32)
+
+    np.testing.assert_allclose(placement.jit(slope)(jnp.arange(3.0)), np.cos([0, 1, 2]), 1e-6)
+
+
+def test_numpy_integers_still_serve_where_an_int32_or_their_value_is_needed():
+    count = on_host(lambda i, n: jax.lax.fori_loop(i, n, lambda _, x: x + 1, 0.0), x64=True)
+    assert placement.jit(lambda i: count(i, np.int64(3)))(jnp.int32(1)) == 2
+    span = on_host(lambda t: jnp.ones(int(t[1] - t[0])), x64=True)
+    assert span(np.array([2**40, 2**40 + 3])).shape == (3,)
+
+
+@pytest.mark.parametrize("mark", [on_host, on_device, on_host.python, on_host.effect], ids=repr)
+def test_a_mark_can_be_pickled_and_be_the_attribute_of_a_class(mark):
+    holder = type("Holder", (), {"mark": mark})()
+    assert pickle.loads(pickle.dumps(mark)) is mark is holder.mark
 
 
 def test_a_result_that_is_declared_in_host_memory_gets_a_warning():

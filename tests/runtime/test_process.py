@@ -1,6 +1,7 @@
 """The library is a good guest in its process: threads, forks, signals and the exit."""
 
 import asyncio
+import contextvars
 import ctypes
 import dataclasses
 import faulthandler
@@ -25,6 +26,7 @@ from tests.support.ways import each_double, like_first, raising_ways, spin
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses POSIX signals and limits")
 isolated = pytest.mark.isolated(timeout=60)
+QUEUED = {"background": True}
 
 STACKS = """
 import ctypes, threading, jax, jax.numpy as jnp, placement
@@ -113,6 +115,42 @@ def test_an_effect_that_a_late_exit_handler_queues_still_runs():
         atexit.register(lambda: log(np.int32(1)))
     """
     assert run_script(script).stdout == "1\n2\n"
+
+
+def test_a_slow_program_without_effects_lets_the_process_exit_with_its_status():
+    script = """
+        import sys, time, jax, jax.numpy as jnp, placement
+        body = lambda x: [time.sleep(0.01) for _ in range(300 * int(x))] and x or x
+        f = jax.jit(placement.on_host.python(body, returns=lambda x: x))
+        late = jax.jit(lambda a: (a @ a @ a)[0, 0])
+        f(late(0 * jnp.eye(500))).block_until_ready()
+        f(late(jnp.eye(500)))
+        sys.exit(7)
+    """
+    assert run_script(script, check=False).returncode == 7
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_a_thread_of_a_child_may_queue_effects_after_the_childs_function_has_returned():
+    script = """
+        import multiprocessing, threading, time, numpy as np, placement
+        log = placement.on_host.effect(lambda x: time.sleep(0.01) or print(x), background=True)
+        def work():
+            log(np.int32(0))
+            threading.Thread(target=lambda: [log(np.int32(i)) for i in range(1, 150)]).start()
+        (child := multiprocessing.get_context("fork").Process(target=work)).start(), child.join()
+    """
+    printed = run_script(script, double=None, env={"PYTHONUNBUFFERED": "1"}).stdout
+    assert printed.split() == list(map(str, range(150)))
+
+
+@isolated
+def test_a_background_effect_keeps_its_context_variables_between_calls():
+    count, seen = contextvars.ContextVar("count", default=0), []
+    log = on_host.effect(lambda: count.set(count.get() + 1) and seen.append(count.get()), **QUEUED)
+    log(), log(), placement.wait()
+    assert seen == [1, 2]
 
 
 def sending(number):
