@@ -358,14 +358,18 @@ def first_call(count):
 
 
 def device_work():
-    """A step that keeps one core busy for some milliseconds, and how long it takes."""
+    """A step that keeps one core busy for about 10 ms, and how long it takes."""
 
-    def work(x):
-        return lax.fori_loop(0, 300_000, lambda _, x: jnp.sin(x) + 0.5, x)
+    def timed(steps):
+        def work(x):
+            return lax.fori_loop(0, steps, lambda _, x: jnp.sin(x) + 0.5, x)
 
-    jitted = jax.jit(work)
-    runs = timeit.repeat(lambda: jitted(jnp.ones(4)).block_until_ready(), number=1, repeat=9)
-    return work, statistics.median(runs)
+        jitted = jax.jit(work)
+        runs = timeit.repeat(lambda: jitted(jnp.ones(4)).block_until_ready(), number=1, repeat=9)
+        return work, statistics.median(runs)
+
+    # A GPU launches a kernel for each step, so it takes far fewer than a CPU.
+    return timed(int(5000 * 0.01 / timed(5000)[1]))
 
 
 def busy_for(seconds):

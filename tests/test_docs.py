@@ -14,7 +14,7 @@ import re
 import pytest
 
 import placement
-from tests.support.processes import ROOT, run_script
+from tests.support.processes import ON_GPU, ROOT, run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```.*?^```$", re.MULTILINE | re.DOTALL)
@@ -38,7 +38,9 @@ def examples_of(page):
 
 
 def outputs_of(examples):
-    done = run_script(RUNNER, json.dumps([example["code"] for example in examples]), timeout=240)
+    code = json.dumps([example["code"] for example in examples])
+    devices = 4 if ON_GPU and "jax_num_cpu_devices" in code else 1
+    done = run_script(RUNNER, code, devices=devices, timeout=240)
     return json.loads(done.stdout.splitlines()[-1])
 
 

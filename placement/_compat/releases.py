@@ -19,6 +19,8 @@ TOKENS_CAN_NEST = jax.__version_info__ >= (0, 11, 2)
 # The compiler of 0.10.2 gathers a sharded array to constrain its layout.
 # The compiler of 0.11.2 is the first that is known to leave the array sharded.
 LAYOUTS_CAN_BE_SHARDED = jax.__version_info__ >= (0, 11, 2)
+# In a host region on CUDA, a complex `abs` loses NaN on 0.11.2. It does not on 0.12.1.
+HOST_MAGNITUDES_KEEP_NAN = jax.__version_info__ >= (0, 12, 1)
 
 
 def closest_version(versions: list[str]) -> str:

@@ -40,9 +40,11 @@ class BlockingCall:
     Attributes:
         awaited: The arrays that it waits for, once the program has been dispatched.
         saved: The pullbacks that its program has stored.
+        took_interrupt: Whether Ctrl-C has failed a crossing that ran on its thread.
     """
 
     owes_interrupt = False
+    took_interrupt = False
     awaited: Any = None
 
     def __init__(self, runtime: "ProgramRuntime") -> None:
@@ -96,6 +98,9 @@ class ProgramRuntime:
         """Keep the exception of a crossing, and return its number."""
         number = failures.new_number()
         text = failures.text_of(error)
+        for call in list(self._calls):
+            if call.thread == threading.get_ident() and isinstance(error, KeyboardInterrupt):
+                call.took_interrupt = True
         with self._lock:
             self._texts[number] = text
             # An exception holds its crossing's operands, so keep it only for a caller who waits.
@@ -150,7 +155,12 @@ class ProgramRuntime:
     ) -> Any:
         try:
             if awaits == "nothing":
-                return jitted(*args, **kwargs)
+                results = jitted(*args, **kwargs)
+                if call.took_interrupt:
+                    # A GPU reports the failure only to those who wait, and this call does not.
+                    pending.drop_failed_tokens()
+                    raise KeyboardInterrupt
+                return results
             # An earlier call that did not block may have failed, and would fail this one too.
             earlier = pending.settled_tokens() if effects.has_tokens() else ()
             results = jitted(*args, **kwargs)

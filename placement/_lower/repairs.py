@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import mlir
 
 from placement import _jaxprs
-from placement._compat import lowering, wrappers
+from placement._compat import lowering, releases, wrappers
 from placement._targets import platforms
 
 _ALIAS = "tf.aliasing_output"
@@ -42,6 +42,8 @@ def ask_for_host_code(platform: platforms.Platform) -> None:
         wrappers.finish_with(keep_branches_with_host_code)
         wrappers.finish_with(split_host_barriers)
         wrappers.finish_with(make_host_extrema_exact)
+        if not releases.HOST_MAGNITUDES_KEEP_NAN:
+            wrappers.finish_with(make_host_magnitudes_exact)
 
 
 def unshare_host_code(module: ir.Module) -> None:
@@ -103,20 +105,39 @@ def make_host_extrema_exact(module: ir.Module) -> None:
                 operation.erase()
 
 
+def make_host_magnitudes_exact(module: ir.Module) -> None:
+    """Make each complex `abs` in host code keep NaN. The compiler writes it with its fast `max`."""
+    for operation in _in_host_code(module, stablehlo.AbsOp):
+        (z,) = operation.operands
+        if not isinstance(z.type.element_type, ir.ComplexType):
+            continue
+        with ir.InsertionPoint(operation), operation.location:
+            like = functools.partial(_annotated_like, operation=operation)
+            parts = like(stablehlo.real(z)), like(stablehlo.imag(z))
+            result = _keeping_nan(operation, like(stablehlo.abs(z)), parts)
+            operation.result.replace_all_uses_with(result)
+        operation.erase()
+
+
+def _compare(beside: Any, a: ir.Value, b: ir.Value, direction: str, order: str) -> ir.Value:
+    how = stablehlo.ComparisonDirectionAttr.get(direction)
+    result = stablehlo.compare(a, b, how, compare_type=stablehlo.ComparisonTypeAttr.get(order))
+    return _annotated_like(result, beside)
+
+
+def _keeping_nan(beside: Any, result: ir.Value, operands: Sequence[ir.Value]) -> ir.Value:
+    """`result`, but NaN wherever one of `operands` is."""
+    for operand in operands:
+        is_nan = _compare(beside, operand, operand, "NE", "FLOAT")
+        result = _annotated_like(stablehlo.select(is_nan, operand, result), beside)
+    return result
+
+
 def _exact(operation: Any) -> ir.Value:
-    def compare(a: ir.Value, b: ir.Value, direction: str, order: str) -> ir.Value:
-        how = stablehlo.ComparisonDirectionAttr.get(direction)
-        result = stablehlo.compare(a, b, how, compare_type=stablehlo.ComparisonTypeAttr.get(order))
-        return _annotated_like(result, operation)
-
-    def select(test: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
-        return _annotated_like(stablehlo.select(test, a, b), operation)
-
     def extremum(a: ir.Value, b: ir.Value, direction: str) -> ir.Value:
-        result = select(compare(a, b, direction, "TOTALORDER"), a, b)
-        for operand in (a, b):
-            result = select(compare(operand, operand, "NE", "FLOAT"), operand, result)
-        return result
+        is_first = _compare(operation, a, b, direction, "TOTALORDER")
+        result = _annotated_like(stablehlo.select(is_first, a, b), operation)
+        return _keeping_nan(operation, result, (a, b))
 
     if operation.name == "stablehlo.clamp":
         lowest, value, highest = operation.operands

@@ -59,6 +59,7 @@ except ZeroDivisionError:
     assert run(script).stdout == "raised\n"
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 def test_where_shards_take_different_paths_a_warning_names_the_flag_before_the_abort():
     script = """

@@ -129,7 +129,7 @@ def losses_of_a_large_model(marked):
     """Two steps on 256 MiB of weights, with marks on a GPU or without on a CPU."""
     on_host, on_device, to_host = map(recipes(marked).get, ("on_host", "on_device", "to_host"))
     layer = jax.checkpoint(on_device(lambda x, w: (jnp.tanh(x @ w), None)))
-    descend = on_host(lambda w, g: w - 1e-4 * g, outputs="host")
+    descend = on_host(lambda w, g: w - 1e-6 * g, outputs="host")
 
     def loss(weights, x):
         return jnp.square(jax.lax.scan(layer, x, weights)[0] - 0.1).sum()

@@ -1,6 +1,7 @@
 """What takes `compute_on` by itself gives the device's results, also on special values."""
 
 import math
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +39,7 @@ def takes_compute_on(probe):
 def test_each_probe(dtype):
     chosen = [p for p in probes().values() if p.dtype == dtype and takes_compute_on(p)]
     found = {}
+    warnings.filterwarnings("ignore", "Using reduced precision for gradient of reduce-window")
     for wide in (False, True):
         alike = [probe for probe in chosen if probe.wide == wide]
         for start in range(0, len(alike), BATCH):

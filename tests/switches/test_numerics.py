@@ -54,6 +54,7 @@ def test_threefry_partitionable_chooses_the_random_bits(mark, way):
 
 @each_mark
 @three_ways
+@pytest.mark.cpu
 def test_default_matmul_precision_chooses_the_algorithm(mark, way):
     def square(x):
         # A CPU rounds the operands for a named algorithm, but not on JAX 0.10. The second term
