@@ -112,9 +112,10 @@ class Prepared:
 def run_python(call: Call, args: Sequence[Any], known: dict[str, Prepared]) -> Sequence[jax.Array]:
     """Run `call` now. `known` holds what earlier runs prepared, by the line that called them."""
     line = _source.current_line()
-    call.require_rule(line)
-    if call.multiplies_by_jacobian:
-        return dense.in_jax(call, *args)
+    if call.kind != "value":
+        call.require_rule(line)
+        if call.multiplies_by_jacobian:
+            return dense.in_jax(call, *args)
     if not all(getattr(arg, "is_fully_addressable", True) for arg in args):
         program = Program(call.body.name, auto=False, rehearse=None, block=True)
         return _in_program(functools.partial(python_p.bind, call=call), args, program)

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -71,8 +71,7 @@ def _sharded(user_fun: UserFunction, x: jax.Array, sharding: jax.NamedSharding) 
     return x
 
 
-@dataclass(frozen=True)
-class _Request:
+class _Request(NamedTuple):
     """A call, as far as its signature depends on it. `declared` is what `returns` is or gave."""
 
     arguments: _pytrees.Skeleton

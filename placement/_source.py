@@ -39,10 +39,12 @@ def line_of(trace: tracing.Traceback) -> str:
 
 
 def current_line() -> str:
-    for frame, line in traceback.walk_stack(inspect.currentframe()):
+    frame = inspect.currentframe()
+    while frame is not None:
         file = frame.f_code.co_filename
         if not _is_library(file) and not file.startswith(_STANDARD_LIBRARY):
-            return _first_of_user([(file, line)])
+            return f"{os.path.basename(file)}:{frame.f_lineno}"
+        frame = frame.f_back
     return ""
 
 

@@ -120,10 +120,10 @@ class Crossing:
             if ticket:
                 job = claim(ticket)
             else:
-                job = jobs.Job(self).start(functools.partial(run, *operands))
+                job = jobs.Job().start(functools.partial(run, *operands))
             if finished(job, POLL_SECONDS):
                 return job.result()
-            return without_results(-job.ticket())
+            return without_results(-job.ticket(self))
 
         if polled:
             jobs.reserve()
@@ -162,9 +162,11 @@ class Crossing:
             try:
                 if runtime.interrupted is not None:
                     runtime.raise_if_interrupted()
+                job = new_job()
+                job.owner = self
                 if (observers or is_profiled()) and not self.is_split:
-                    return new_job(self).run_here(self.observed, (step, operands))
-                return new_job(self).run_here(step, operands)
+                    return job.run_here(self.observed, (step, operands))
+                return job.run_here(step, operands)
             except BaseException as error:
                 return on_error(error)
 

@@ -144,12 +144,11 @@ def listening(call: Call, fun: Callable[..., T], args: Sequence[object]) -> T:
     finally:
         relay.call = None
         try:
-            given_back = list(giving_back)
+            for replaced in giving_back:
+                if replaced != relay.descriptor:
+                    _set_descriptor(replaced)  # A body has set one of its own.
         except (OSError, ValueError):  # Its owner has closed it.
-            given_back = [_set_descriptor(_NO_DESCRIPTOR)]
-        for replaced in given_back:
-            if replaced != relay.descriptor:
-                _set_descriptor(replaced)  # A body has set one of its own.
+            _set_descriptor(_NO_DESCRIPTOR)
 
 
 def forget_signals() -> None:

@@ -28,8 +28,8 @@ _LEAST_STACK = 8 << 20
 # Stands for a stack without a limit. Only the pages that are used take memory.
 _LARGE_STACK = 256 << 20
 
-# The jobs that are running now.
-running: set["Job"] = set()
+# The jobs that are running now, each with the identifier of its thread.
+running: dict["Job", int] = {}
 # The jobs that a later callback will ask for by number.
 _by_ticket: dict[int, "Job"] = {}
 _numbers = itertools.count()
@@ -46,39 +46,31 @@ class Job:
 
     Attributes:
         owner: The crossing that it belongs to, if Ctrl-C and the watchdog should see it.
-        thread: The identifier of the thread that runs it, once it has started.
         context: Its context variables, if it runs on a worker.
         seconds: How long it took on a worker, from `start` to its end.
     """
 
-    thread: int | None = None
+    # Each crossing makes a job, so there is no `__init__` to call.
+    owner: object = None
     context: contextvars.Context | None = None
     seconds = 0.0
     is_stopped = False
     is_finished = False
+    _finished: "queue.SimpleQueue[None]"
     _awaited_by: int | None = None
     _value: Any = None
     _error: BaseException | None = None
 
-    def __init__(self, owner: object = None) -> None:
-        self.owner = owner
-        # Holds `thread` for exactly as long as an exception may be sent there.
-        self._open_thread: list[int] = []
-        self._finished: queue.SimpleQueue[None] = queue.SimpleQueue()
-
     def run_here(self, fun: Callable[..., T], args: Sequence[object]) -> T:
         """Call `fun` on this thread, where `stop` can end it."""
         try:
-            self.thread = threading.get_ident()
-            self._open_thread.append(self.thread)
-            running.add(self)
+            running[self] = threading.get_ident()
             if self.is_stopped:
                 raise Stopped
             return fun(*args)
         finally:
-            # Python raises a sent exception only after a call, so both of these lines run.
-            del self._open_thread[:]
-            running.discard(self)
+            # Python raises a sent exception only after a call, so this one is always made.
+            running.pop(self, None)
 
     def start(
         self,
@@ -87,6 +79,7 @@ class Job:
         context: contextvars.Context | None = None,
     ) -> Self:
         """Call `fun` on a worker, with this thread's context variables, such as `np.errstate`."""
+        self._finished = queue.SimpleQueue()
         self.context = contextvars.copy_context() if context is None else context
         task = _Task(self, fun, self.context, time.monotonic())
         try:
@@ -98,7 +91,7 @@ class Job:
         return self
 
     def wait(self, timeout: float | None) -> bool:
-        """Whether it has finished within `timeout` seconds."""
+        """Whether a job that has been started has finished within `timeout` seconds."""
         left = math.inf if timeout is None else timeout
         deadline = time.monotonic() + left
         try:
@@ -122,31 +115,32 @@ class Job:
 
     def stop(self, error: type[BaseException] = Stopped) -> None:
         """Raise `error` in this job when it next runs Python code, unless it has ended."""
-        if self.is_finished:
-            return
-        self.is_stopped = True
-        threads = map(ctypes.c_ulong, self._open_thread)
+        if self.is_finished or (self.is_stopped and error is Stopped):
+            return  # A second `Stopped` would only cut its cleaning up short.
+        threads = map(ctypes.c_ulong, filter(None, map(running.get, [self])))
         errors = itertools.repeat(ctypes.py_object(error))
+        sending = map(ctypes.pythonapi.PyThreadState_SetAsyncExc, threads, errors)
+        self.is_stopped = True
         # This line runs no Python code and keeps the GIL. So the job cannot end between the look
         # at its thread and the sending, and the exception never reaches other work on that thread.
-        list(map(ctypes.pythonapi.PyThreadState_SetAsyncExc, threads, errors))
-        if error is Stopped:
-            self._open_thread.clear()  # A second one would only cut its cleaning up short.
+        list(sending)
 
     def stack(self) -> str:
         """Where it is now, or where the job is that it waits for."""
-        if self.thread is None:
+        thread = running.get(self)
+        if thread is None:
             return ""
         for other in running.copy():
-            if other._awaited_by == self.thread:
+            if other._awaited_by == thread:
                 return other.stack()
-        frame = sys._current_frames().get(self.thread)
+        frame = sys._current_frames().get(thread)
         if frame is None:
             return ""
         return "".join(traceback.format_stack(frame))
 
-    def ticket(self) -> int:
-        """A positive int32, by which `find` and `claim` give this job."""
+    def ticket(self, owner: object) -> int:
+        """A positive int32, by which `find` and `claim` give this job of the crossing `owner`."""
+        self.owner = owner
         number = 1 + next(_numbers) % (2**31 - 1)
         _by_ticket[number] = self
         return number

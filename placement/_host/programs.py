@@ -225,7 +225,7 @@ class ProgramRuntime:
         self.interrupted = call
         callers = self._calling_threads()
         for job in self.running_crossings():
-            if job.thread not in callers:
+            if jobs.running.get(job) not in callers:
                 job.stop(KeyboardInterrupt)
 
     def raise_if_interrupted(self) -> None:

@@ -3,15 +3,13 @@
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
-
-import numpy as np
 
 from placement import _source
 from placement._compat import context, isolation
 from placement._host import clients, floats, jobs, queues, workers
-from placement._host.bodies import Body, Step
+from placement._host.bodies import Body
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -51,7 +49,7 @@ class BodyRunner:
             return here
         if self._thread == "other":
             return self._on_worker(here)
-        return _interruptible(here, self._on_worker(here))
+        return self._isolated(step, _Trial(here, self._on_worker(here)))
 
     def spread(self, loop: workers.Loop[T], items: Iterable[T], count: int) -> None:
         """Have `loop` go through the `count` numbered `items`, on the body's workers."""
@@ -61,12 +59,15 @@ class BodyRunner:
         isolated = self._isolated(lambda some: loop(_restoring(some)))
         workers.spread(self._body, isolated, items, count)
 
-    def _isolated(self, fun: Function) -> Function:
+    def _isolated(self, fun: Function, trial: "_Trial | None" = None) -> Function:
+        """`fun`, isolated on the calling thread. Until `trial` is over, that runs in its place."""
         inner = self._isolation.around(fun)
         # This is on the path of every crossing, and local names are quicker.
         nesting, depth, smallest = clients.nesting, self._depth, floats.SMALLEST_NORMAL
 
         def call(*args: object) -> Any:
+            if trial is not None and trial.calls_left > 0:
+                return trial.run(args)
             outer_depth = nesting.depth
             try:
                 nesting.depth = depth
@@ -98,27 +99,26 @@ def _restoring(items: Iterable[T]) -> Iterator[T]:
             floats.stop_flushing()
 
 
-def _interruptible(here: Step, on_worker: Step) -> Step:
-    """Choose a thread on which Ctrl-C can end a body.
+class _Trial:
+    """Runs a body on a thread on which Ctrl-C can end it, until it has proved quick.
 
-    It can on the main thread. On a thread of XLA's it cannot end a sleep or a read. So there the
-    body goes to a worker, until it has proved so quick that the hand-over is most of its cost.
+    Ctrl-C can on the main thread. On a thread of XLA's it cannot end a sleep or a read, so there
+    the body goes to a worker. For a quick body, that hand-over would be most of the cost.
     """
-    calls_to_prove = _QUICK_CALLS
 
-    def run(*args: np.ndarray) -> tuple[np.ndarray, ...]:
-        nonlocal calls_to_prove
-        if calls_to_prove <= 0:
-            return here(*args)
+    def __init__(self, here: Function, on_worker: Function) -> None:
+        self.calls_left = _QUICK_CALLS
+        self._here = here
+        self._on_worker = on_worker
+
+    def run(self, args: Sequence[object]) -> Any:
         start = time.perf_counter()
         if threading.get_ident() == threading.main_thread().ident:
-            result = here(*args)
+            result = self._here(*args)
         else:
-            result = on_worker(*args)
+            result = self._on_worker(*args)
         if time.perf_counter() - start < _QUICK_SECONDS:
-            calls_to_prove -= 1
+            self.calls_left -= 1
         else:
-            calls_to_prove = _QUICK_CALLS
+            self.calls_left = _QUICK_CALLS
         return result
-
-    return run

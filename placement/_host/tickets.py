@@ -28,8 +28,8 @@ def starting(crossing: Crossing, step: Step, count: int) -> Step:
     def start(*operands: np.ndarray) -> tuple[np.ndarray, ...]:
         others = (jobs.find(int(ticket)) for ticket in operands[count:])
         rivals = [other for other in others if other is not None]
-        job = jobs.Job(crossing)
-        ticket = job.ticket()
+        job = jobs.Job()
+        ticket = job.ticket(crossing)
         work = functools.partial(step, *operands[:count])
         workers.start_in_turn(job, work, crossing.bodies, rivals)
         return (np.array(ticket, np.int32),)

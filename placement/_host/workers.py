@@ -71,7 +71,12 @@ class _Team(Generic[T]):
     def start_thread(self) -> None:
         job = Job()
         self._numbers[job] = -1
-        job.start(functools.partial(self._work, job))
+        try:
+            job.start(functools.partial(self._work, job))
+        except BaseException:
+            if job.context is None:
+                del self._numbers[job]  # It will never start.
+            raise
 
     def wait(self) -> None:
         deadline = math.inf
@@ -81,9 +86,11 @@ class _Team(Generic[T]):
             unfinished = [job for job in numbers if not job.is_finished]
             if not unfinished and len(numbers) == len(self._numbers):
                 return
-            if not unfinished:
+            started = [job for job in unfinished if job.context is not None]
+            if not started:
+                time.sleep(0)
                 continue
-            earliest = min(unfinished, key=numbers.__getitem__)
+            earliest = min(started, key=numbers.__getitem__)
             failed = list(self._failures)
             if failed:
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)

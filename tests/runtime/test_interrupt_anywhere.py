@@ -16,7 +16,7 @@ import pytest
 import placement
 from placement import on_host
 from placement._compat import isolation
-from placement._host import interrupts, watchdog
+from placement._host import interrupts, jobs
 from placement._host import programs as runtimes
 from tests.support.ways import like_first
 
@@ -95,7 +95,7 @@ def test_an_interrupt_at_any_line_leaves_nothing_changed(name):
                 break
         assert read_settings() == settings and jax.default_device.value is None, step
         assert interrupts._relay().call is None and signal.set_wakeup_fd(-1) == -1, step
-        assert threading.get_ident() not in [job.thread for job in watchdog.running_crossings()]
+        assert threading.get_ident() not in jobs.running.values()
         assert call().tolist() == [2, 4], step
         placement.wait()
     assert step > 20
