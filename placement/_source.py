@@ -39,12 +39,10 @@ def line_of(trace: tracing.Traceback) -> str:
 
 
 def current_line() -> str:
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
         file = frame.f_code.co_filename
         if not _is_library(file) and not file.startswith(_STANDARD_LIBRARY):
-            return f"{os.path.basename(file)}:{frame.f_lineno}"
-        frame = frame.f_back
+            return f"{os.path.basename(file)}:{line}"
     return ""
 
 

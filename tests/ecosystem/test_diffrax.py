@@ -54,6 +54,7 @@ def test_a_whole_solve_keeps_its_loop_on_the_host():
 
 
 @pytest.mark.slow
+@pytest.mark.insists
 def test_the_adjoint_of_a_whole_solve_runs_on_the_host_too():
     def run(mark):
         return placement.jit(jax.grad(mark(lambda c: solve(pendulum, c)[0])))(0.3)
