@@ -115,7 +115,7 @@ class _Moving(jax.core.Trace):
         if tracing.is_key(value):
             return tracing.map_words(self._move, value)
         # Not committed, so that the caller can use whatever the body keeps with its own arrays.
-        moved = jax.device_put(np.asarray(value))
+        moved = jax.device_put(tracing.stored(value))
         if jax.typeof(value).weak_type:
             return _lax._convert_element_type(moved, moved.dtype, weak_type=True)
         return moved

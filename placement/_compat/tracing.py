@@ -223,6 +223,9 @@ def stored(value: Any) -> np.ndarray:
     if is_key(value):
         with jax.core.eval_context():
             value = jax.random.key_data(value)
+    if hasattr(value, "block_until_ready"):
+        # On a GPU with asynchronous dispatch, JAX reads host memory too early, and can crash.
+        value.block_until_ready()
     return np.asarray(value)
 
 

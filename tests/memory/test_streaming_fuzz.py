@@ -37,4 +37,4 @@ def test_no_result_is_written_over_an_input_that_every_layer_reads():
     with everything_is_large(size=256):
         marked = placement.jit(placement.on_device(step, outputs=("host", "device")))
         assert "scan[0]" in str(marked.plan(placement.to_host(u), a))
-        assert (np.asarray(marked(placement.to_host(u), a)[0]) == 0.5).all()
+        assert (np.asarray(marked(placement.to_host(u), a)[0].block_until_ready()) == 0.5).all()

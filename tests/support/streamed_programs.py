@@ -16,6 +16,7 @@ from jax import P, lax
 import placement
 from placement import on_device, on_host
 from tests.support import everything_is_large
+from tests.support.processes import ON_GPU
 
 # fmt: off
 NUMBERS = (
@@ -216,7 +217,10 @@ def _rows(rng, dtypes, index_type):
 def _bits(x):
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         x = jax.random.key_data(placement.to_device(x))
-    return x.shape, x.dtype, np.asarray(x).tobytes()
+    x = np.array(x.block_until_ready())
+    if (x != x).any():
+        x[x != x] = np.nan  # A GPU has other bits for it than a CPU.
+    return x.shape, x.dtype, x.tobytes()
 
 
 def check(number):
@@ -227,6 +231,8 @@ def check(number):
     devices, is_strict = rng.choice([1, 4] if is_update else [1, 4, 4]), rng.random() < 0.3
     mark, rehearse = rng.choice([on_device, on_device, on_host]), rng.choice([None, "gpu", "tpu"])
     donated = rng.choice([(), (0,)])
+    if ON_GPU and dtypes[0] == "float8_e8m0fnu":
+        devices = 1  # NCCL refuses this type, with or without marks.
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax.enable_x64(not {*WIDE}.isdisjoint([*dtypes, index_type])))
         stack.enter_context(everything_is_large(size=rng.choice([256, 2048]), LEAST_TABLE=64))
