@@ -97,8 +97,10 @@ class Job:
         try:
             self._awaited_by = threading.get_ident()
             while not self.is_finished and left > 0:
-                with contextlib.suppress(queue.Empty):
+                try:  # noqa: SIM105  (`suppress` would show `Empty` as the context of a Ctrl-C.)
                     self._finished.get(timeout=min(left, _WAKE_SECONDS))
+                except queue.Empty:
+                    pass
                 left = deadline - time.monotonic()
         finally:
             self._awaited_by = None

@@ -24,7 +24,7 @@ from placement._targets import target
 #   "nothing": only its results, and the call does not wait. Ctrl-C still arrives as itself.
 Awaits = Literal["results", "marker", "flag", "nothing"]
 
-# How long an interrupted caller waits for the next crossing to end its program.
+# How long an interrupted caller waits for its program to end. After that, the next call does.
 GRACE_SECONDS = 1.0
 # Nobody claims the failures of a plain `jax.jit`, so a program keeps only its newest.
 _KEPT_FAILURES = 256
@@ -127,6 +127,8 @@ class ProgramRuntime:
 
         `must_wait(args, kwargs)` is asked once it has started, and may call the wait off.
         """
+        if self._left_running:
+            self._wait_for_interrupted_program()
         call = BlockingCall(self)
         try:
             self._calls.add(call)
@@ -217,7 +219,7 @@ class ProgramRuntime:
                 self._errors.clear()
 
     def interrupt(self, call: BlockingCall) -> None:
-        """Fail the crossings that are running now, and those that start before `call` ends.
+        """Fail the crossings that are running now, and the later ones of `call`'s program.
 
         A crossing on the thread of a blocking call is left alone. That thread is either the main
         one, where Python raises by itself, or it is running another call.
@@ -233,7 +235,7 @@ class ProgramRuntime:
         call = self.interrupted
         if call is None:
             return
-        if call not in self._calls:
+        if call not in self._calls and not self.has_interrupted_program():
             self.interrupted = None
         elif threading.get_ident() not in self._calling_threads():
             raise KeyboardInterrupt
@@ -269,9 +271,21 @@ class ProgramRuntime:
             raise
         if self.has_interrupted_program():
             return
+        if self._left_running:
+            pending.drop_failed_tokens()  # Or the next wait would report this Ctrl-C again.
         self._left_running = []
         if self._calls == {call}:
             jobs.stop_unclaimed(lambda owner: owner in self._crossings)
+
+    def _wait_for_interrupted_program(self) -> None:
+        """It ends at its next crossing. Until then, those of a new call would be failed too."""
+        while self.has_interrupted_program():
+            if any(job.is_stopped for job in self.running_crossings()):
+                self.interrupted = None  # Its body cannot be interrupted, and may never end.
+                return
+            time.sleep(0.01)
+        self._left_running = []
+        pending.drop_failed_tokens()
 
     def has_interrupted_program(self) -> bool:
         """Whether a program is still running whose caller was interrupted."""

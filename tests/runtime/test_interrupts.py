@@ -93,9 +93,12 @@ f(late(1)).block_until_ready()
 
 
 @pytest.mark.parametrize("rehearse", [None, "tpu"])
-@pytest.mark.sampled(1)
-def test_an_interrupt_between_bodies_ends_an_endless_loop(rehearse):
+@pytest.mark.parametrize("grace", [1, 0], ids=["in time", "after the caller has left"])
+@pytest.mark.sampled(2)
+def test_an_interrupt_between_bodies_ends_an_endless_loop(rehearse, grace):
     script = f"""
+placement._host.programs.GRACE_SECONDS = {grace}
+
 def tick(i):
     if i == 3:
         threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
