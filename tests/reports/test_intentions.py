@@ -112,7 +112,8 @@ def test_explicit_64_bit_arrays_stay_so():
         import jax, jax.numpy as jnp, placement
         from placement import on_host
         jax.config.update("jax_explicit_x64_dtypes", "allow")
-        x, double = jnp.array([1 + 1e-12], dtype=jnp.float64), lambda x: x + x
+        with jax.enable_x64(True):
+            x, double = jnp.array([1 + 1e-12]), lambda x: x + x
         marks = [on_host(double, **options) for options in ({"via": "callback"}, {"x64": True})]
         marks += [on_host.python(double, returns=it) for it in (lambda x: x, "probe", x)]
         for f in marks:
