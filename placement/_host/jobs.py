@@ -148,6 +148,11 @@ class Job:
         return number
 
 
+def running_without_worker() -> list[Job]:
+    """The running jobs that are on the thread which asked for them, as each crossing is."""
+    return [job for job in running.copy() if job.context is None]
+
+
 def find(ticket: int) -> Job | None:
     return _by_ticket.get(ticket)
 

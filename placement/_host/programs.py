@@ -250,8 +250,7 @@ class ProgramRuntime:
         return {call.thread for call in list(self._calls)}
 
     def running_crossings(self) -> list[jobs.Job]:
-        here = (job for job in jobs.running.copy() if job.context is None)
-        return [job for job in here if job.owner in self._crossings]
+        return [job for job in jobs.running_without_worker() if job.owner in self._crossings]
 
     def _end_interrupted(self, call: BlockingCall) -> None:
         """End the program of a call that has raised `KeyboardInterrupt`, if it is still running."""

@@ -28,8 +28,7 @@ class Watched(Protocol):
 
 def running_crossings() -> dict[jobs.Job, Watched]:
     """The crossings that a program or an eager caller is waiting for, by their jobs."""
-    here = (job for job in jobs.running.copy() if job.context is None)
-    return {job: cast(Watched, job.owner) for job in here}
+    return {job: cast(Watched, job.owner) for job in jobs.running_without_worker()}
 
 
 @functools.cache
