@@ -55,7 +55,8 @@ def test_a_body_fails_only_once_the_copies_beside_it_have_ended(way):
     for _ in range(5):
         with pytest.raises((LookupError, jax.errors.JaxRuntimeError, ValueError), match="negative"):
             jax.block_until_ready(f(-x))
-        stored, same = f(x)
+        # JAX can crash if NumPy reads a result in host memory before it is ready.
+        stored, same = jax.block_until_ready(f(x))
         assert stored.sharding.memory_kind == "pinned_host"
         assert (np.asarray(stored) == 2).all() and (same == 1).all()
 
