@@ -206,6 +206,17 @@ def is_recomputation(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == REMAT and eqn.params["differentiated"]
 
 
+def behind_barrier(remat: JaxprEqn) -> list[Var]:
+    """The operands that lowering passes through the barrier of a `remat`."""
+    chosen = remat.params["prevent_cse"]
+    if isinstance(chosen, bool):
+        chosen = [chosen] * len(remat.invars)
+    held = [atom for atom, is_held in zip(remat.invars, chosen) if is_held]
+    if not is_recomputation(remat):
+        return []
+    return list(dict.fromkeys(atom for atom in held if isinstance(atom, Var)))
+
+
 def pins_shardings(eqn: JaxprEqn) -> bool:
     """Whether `eqn` is a `jit` that constrains shardings or layouts, which inlining would lose."""
     if eqn.primitive.name != JIT:
@@ -278,6 +289,11 @@ def variant(eqn: JaxprEqn) -> tuple[str, object]:
     """The name of a decomposition, and its algorithm or whether it pivots."""
     algorithm = getattr(eqn.params.get("algorithm"), "name", None)
     return eqn.primitive.name, algorithm or eqn.params.get("pivoting")
+
+
+def is_product(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` is a matrix product or a convolution."""
+    return eqn.primitive.name in (DOT, "conv_general_dilated", "ragged_dot_general")
 
 
 def flops(eqn: JaxprEqn) -> int:
@@ -446,13 +462,19 @@ class Loop:
         params = {**self.eqn.params, "cond_nconsts": len(of_test), "body_nconsts": len(of_body)}
         return self.eqn.replace([*of_test, *of_body, *carry], params=params)
 
-    def scan_params(self, consts: int, carry: int) -> dict[str, Any]:
-        """The parameters of the same scan with other numbers of constants and carries."""
+    def scan_params(
+        self, consts: int, carry: int, stacks: int | None = None, stacked: int | None = None
+    ) -> dict[str, Any]:
+        """The parameters of the same scan with other numbers of operands and of stacked results."""
         params = self.eqn.params
         if releases.SCANS_HAVE_COUNTS:
             return {**params, "num_consts": consts, "num_carry": carry}
         xs = params["ft_in"].unpack()[2]
         ys = params["ft_out"].unpack()[1]
+        if stacks is not None:
+            xs = _trees.nones(stacks)
+        if stacked is not None:
+            ys = _trees.nones(stacked)
         ft_in = _trees.pack((_trees.nones(consts), _trees.nones(carry), xs))
         return {**params, "ft_in": ft_in, "ft_out": _trees.pack((_trees.nones(carry), ys))}
 

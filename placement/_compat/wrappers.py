@@ -47,7 +47,10 @@ _TOKENS.names("dispatch", "RuntimeTokenSet.get_token_input")
 _WIDTHS = hooks.Group("`x64=True`")
 _WIDTHS.names("dtypes", "canonicalize_value")
 
-_OPTIONS = hooks.Group("A `compute_on` segment on CUDA in the background, or in a branch,")
+_OPTIONS = hooks.Group(
+    "On CUDA, a scan over large stacks in host memory, or a `compute_on` segment in the "
+    "background or in a branch,"
+)
 _OPTIONS.names("interpreters.pxla", "create_compile_options")
 
 _installing = threading.RLock()
@@ -91,12 +94,14 @@ class Module:
     Attributes:
         jaxpr: The jaxpr of the whole module.
         shardings: The shardings of its arguments.
+        donated: Which of its arguments are donated.
         examined: Whether one of our rules has looked at the whole jaxpr.
         finishers: Functions that each edit the finished MLIR module once.
     """
 
     jaxpr: Jaxpr
     shardings: Sequence[jax.sharding.Sharding | None]
+    donated: Sequence[bool]
     examined: bool = False
     finishers: dict[Callable[[ir.Module], None], None] = field(default_factory=dict)
     _groups: Iterator[int] = field(default_factory=lambda: itertools.count(1 << 30))
@@ -138,11 +143,12 @@ def _lower_module(original: Function, module_name: str, jaxpr: Jaxpr, **options:
 
     jaxpr, options = _with_keys_on_devices(jaxpr, options)
     shardings = options.get("arg_shardings") or ()
+    donated = options.get("donated_args") or ()
     try:
-        return attempt(Module(jaxpr, shardings))
+        return attempt(Module(jaxpr, shardings, donated))
     except _Restart as request:
         (jaxpr,) = request.args
-    return attempt(Module(jaxpr, shardings))
+    return attempt(Module(jaxpr, shardings, donated))
 
 
 # Whether a jaxpr holds one of our primitives.

@@ -1,19 +1,17 @@
 """Lowering one segment to `compute_on`, in the form that the TPU and CUDA compilers accept."""
 
 import contextlib
-import functools
-from collections.abc import Callable
 
 import jax
 from jax.core import AbstractValue
 from jax.extend.mlir import ir
 
 from placement import _jaxprs, _source
-from placement._compat import context, lowering, plugins, releases, wrappers
+from placement._compat import context, lowering, plugins, releases
 from placement._compat.lowering import Context, Values
 from placement._compat.tracing import Jaxpr, array_type, stored_type
 from placement._errors import PlacementError
-from placement._lower import repairs, shardings
+from placement._lower import copies, repairs, shardings
 from placement._passes.ir import HostSegment
 from placement._targets import capabilities, platforms
 from placement._targets.platforms import Platform
@@ -78,12 +76,6 @@ def _plain_operands(ctx: Context, body: Jaxpr, args: Values) -> Values:
     return [_row_major(ctx, x, aval) for x, aval in zip(args, ctx.avals_in)]
 
 
-@functools.cache
-def _compiling_with(option: str) -> Callable[[ir.Module], None]:
-    """The edit that sets `option`. It is cached, so that a module gets each such edit only once."""
-    return functools.partial(wrappers.compile_with, option)
-
-
 def _lower(
     ctx: Context, *args: ir.Value, segment: HostSegment, body: Jaxpr, background: bool
 ) -> Values:
@@ -93,8 +85,8 @@ def _lower(
     operands: Values = args
     if platform.needs_plain_operands:
         operands = _plain_operands(ctx, body, args)
-    if background and platform.overlap_option:
-        wrappers.finish_with(_compiling_with(platform.overlap_option))
+    if background:
+        copies.ask_for_overlap(ctx)
     repairs.ask_for_host_code(platform)
     # Some lowering rules trace matrix products of their own.
     setting = default_precision_on_host(jax.config.jax_default_matmul_precision)

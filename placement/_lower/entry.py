@@ -6,7 +6,7 @@ inside one equation of ours.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -22,8 +22,7 @@ from placement._compat.lowering import Context, Values
 from placement._compat.tracing import Jaxpr
 from placement._lower import background, flag, repairs
 from placement._passes.ir import Block, Unit
-from placement._passes.partition import Machine, check_around_marks, partition
-from placement._passes.streaming import layers
+from placement._passes.partition import Machine, check_around_marks, donates_host_memory, partition
 from placement._primitives.definitions import MARKS, hide_effects_p, inline_p
 
 
@@ -61,7 +60,10 @@ def _nested(jaxpr: Jaxpr, like: Jaxpr, outer: JaxprEqn) -> Jaxpr:
 
 
 def _machine(ctx: Context, arguments: Sequence[jax.sharding.Sharding | None] = ()) -> Machine:
-    return Machine(lowering.platform_of(ctx), lowering.automatic_devices(ctx), None, arguments)
+    module = wrappers.current_module()
+    donates = donates_host_memory(module.jaxpr, module.donated)
+    devices = lowering.automatic_devices(ctx)
+    return Machine(lowering.platform_of(ctx), devices, None, arguments, donates)
 
 
 def _shardings_of_operands() -> list[jax.sharding.Sharding | None]:
@@ -137,27 +139,7 @@ def _lower_hidden_effects(ctx: Context, *args: ir.Value, call_jaxpr: Jaxpr) -> V
     )
 
 
-def _lower_untyped(
-    operation: Callable[..., list[jax.Array]], ctx: Context, *args: ir.Value
-) -> Values:
-    return lowering.lower_untyped(ctx, operation, args)
-
-
-def _layer(stack: jax.Array, index: jax.Array) -> list[jax.Array]:
-    return [jax.lax.dynamic_slice_in_dim(stack, index, 1, allow_negative_indices=False)]
-
-
-def _with_layer(stack: jax.Array, layer: jax.Array, index: jax.Array) -> list[jax.Array]:
-    return [
-        jax.lax.dynamic_update_slice_in_dim(stack, layer, index, 0, allow_negative_indices=False)
-    ]
-
-
 _module_p = _jaxprs.primitive("module", _lower_module)  # Holds the jaxpr of a whole module.
 mlir.register_lowering(hide_effects_p, _lower_hidden_effects, cacheable=False)
 for _primitive in MARKS:
     mlir.register_lowering(_primitive, functools.partial(_lower_mark, _primitive), cacheable=False)
-mlir.register_lowering(layers.layer_p, functools.partial(_lower_untyped, _layer), cacheable=False)
-mlir.register_lowering(
-    layers.with_layer_p, functools.partial(_lower_untyped, _with_layer), cacheable=False
-)

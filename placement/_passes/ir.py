@@ -46,8 +46,9 @@ class Scope:
         auto: Whether unmarked operations may move to the host.
         mark: The innermost mark.
         on_host_memory: Whether the region of that mark reads or writes host memory.
-        stacks_on_host: Whether a scan around it stacks results in host memory. A barrier before
-            such a store would make the compiler hold the whole stack on the device.
+        stacks_on_host: Whether a scan around it stacks results in host memory, or may fetch its
+            steps ahead. A barrier before such a store would make the compiler hold the whole stack
+            on the device, and one before such a fetch would hold that back.
         trace: The JAX traceback of the enclosing equations.
         line: The user's line to give if that traceback has none.
     """
@@ -128,11 +129,15 @@ class HostWork:
 
 @dataclass(frozen=True)
 class Part:
-    """The piece of a streamed region that is on the device at one time."""
+    """The piece of a streamed region that is on the device at one time.
+
+    With `is_whole` it needs no device memory, and so is not run by layer.
+    """
 
     region: object
     phase: int
     number: int
+    is_whole: bool = False
 
 
 @dataclass(frozen=True, slots=True, eq=False)

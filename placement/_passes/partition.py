@@ -14,6 +14,7 @@ from jax.extend.source_info_util import new_name_stack
 
 from placement import _jaxprs
 from placement._compat import context, equations
+from placement._compat.search import Search
 from placement._compat.tracing import Atom, Jaxpr
 from placement._host.programs import ProgramRuntime
 from placement._passes import assemble
@@ -37,12 +38,14 @@ class Machine:
         target: The target that a plan names, if any. It holds for every mark, even for one that
             rehearses another.
         arguments: The shardings of the jaxpr's last inputs, as far as they are known.
+        donates: Whether some arguments in host memory are donated.
     """
 
     platform: str
     devices: int = 1
     target: Target | None = None
     arguments: Sequence[jax.sharding.Sharding | None] = ()
+    donates: bool = False
 
     def target_of(self, jaxpr: Jaxpr) -> Target:
         return self.target or Target.resolve(self.platform, contents(jaxpr).rehearsal)
@@ -51,9 +54,7 @@ class Machine:
 def partition(jaxpr: Jaxpr, machine: Machine) -> Block:
     """Split `jaxpr` into device work and host segments."""
     counting.check(jaxpr.eqns)
-    if contents(jaxpr).overlaps:
-        # The work that runs beside a background mark is outside that mark, so the whole jaxpr is
-        # placed as one program.
+    if _is_placed_whole(jaxpr, machine):
         program = Program("jax.jit", auto=False, rehearse=None, block=False)
         jaxpr = _jaxprs.as_one_equation(jaxpr, program_p, program=program)
     scope = Scope(function="", runtime=ProgramRuntime(), devices=machine.devices)
@@ -61,6 +62,36 @@ def partition(jaxpr: Jaxpr, machine: Machine) -> Block:
     shardings = {var: x for var, x in pairs if isinstance(x, jax.NamedSharding)}
     with context.standard_promotion():
         return _AroundMarks(machine, shardings).block(jaxpr, scope)
+
+
+def _is_placed_whole(jaxpr: Jaxpr, machine: Machine) -> bool:
+    """Whether the code around the marks must be placed together with them, as one program.
+
+    The work that runs beside a background mark is outside that mark. So are the scan that fetches
+    a mark's weights ahead, and the readers that decide where its results go.
+    """
+    inside = contents(jaxpr)
+    if inside.overlaps:
+        return True
+    if not inside.marks or not machine.target_of(jaxpr).streaming.copies_windows:
+        return False
+    first, *others = jaxpr.eqns
+    if first.primitive is program_p and not any(eqn.invars for eqn in others):
+        return False
+    return _uses_host_memory(jaxpr)
+
+
+def _touches_host_memory(eqn: JaxprEqn) -> bool:
+    return any(_jaxprs.in_host_memory(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
+
+
+_uses_host_memory = Search(False, _touches_host_memory).in_jaxpr
+
+
+def donates_host_memory(jaxpr: Jaxpr, donated: Sequence[bool]) -> bool:
+    """`Machine.donates`, given which of the last inputs of `jaxpr` are donated."""
+    pairs = zip(reversed(jaxpr.invars), reversed(donated))
+    return any(is_donated and _jaxprs.in_host_memory(var.aval) for var, is_donated in pairs)
 
 
 def check_around_marks(jaxpr: Jaxpr, machine: Machine) -> bool:
@@ -75,7 +106,7 @@ def check_around_marks(jaxpr: Jaxpr, machine: Machine) -> bool:
             partition(_jaxprs.only(eqn), machine)
     platform = platforms.named(machine.platform)
     moves_stacks = platform.slices_only_tiles and any(map(stacks.has_whole_stacks, eqns))
-    return moves_stacks or contents(jaxpr).overlaps
+    return moves_stacks or _is_placed_whole(jaxpr, machine)
 
 
 class _AroundMarks:
@@ -135,7 +166,8 @@ class _AroundMarks:
             inner = dataclasses.replace(inner, runtime=eqn.params["program"].runtime)
         variables = [x if isinstance(x, Var) else var for x, var in zip(eqn.invars, jaxpr.invars)]
         with eqn.ctx.manager:
-            block = Passes(target, self._shardings).run(jaxpr, inner, variables)
+            passes = Passes(target, self._shardings, self._machine.donates)
+            block = passes.run(jaxpr, inner, variables)
         return Unit((inlined(eqn, jaxpr, eqn.invars),), scope, blocks=[block])
 
 

@@ -7,7 +7,8 @@ its host work becomes segments. Both steps call themselves for the jaxprs of con
 import dataclasses
 from collections.abc import Sequence
 
-from jax.extend.core import JaxprEqn, Literal
+import jax
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from placement import _jaxprs
 from placement._compat import equations
@@ -15,23 +16,28 @@ from placement._compat.tracing import Atom, Jaxpr
 from placement._passes import assemble, loops, overlap, packing, routes, schedule, sides
 from placement._passes.inline import Inliner, WorkFinder
 from placement._passes.ir import Block, Scope, Shardings, Unit, passed_in
-from placement._passes.streaming import chain, parts, rows, stacks
+from placement._passes.streaming import chain, parts, pipeline, results, rows, stacks
 from placement._primitives.definitions import region_p
 from placement._targets.target import Target
 
 
 class Passes:
-    """Runs the passes for one target, and keeps what they learn about shardings on the way."""
+    """Runs the passes for one target, and keeps what they learn about shardings on the way.
 
-    def __init__(self, target: Target, shardings: Shardings) -> None:
+    `donates` says whether the program is given arguments in host memory to write over.
+    """
+
+    def __init__(self, target: Target, shardings: Shardings, donates: bool) -> None:
         self._target = target
         self._shardings = dict(shardings)
+        self._shardings_of_steps: dict[Var, jax.NamedSharding] = {}
+        self._donates = donates
         self._finder = WorkFinder(target)
         self._inliner = Inliner(self._finder)
 
     def run(self, jaxpr: Jaxpr, scope: Scope, operands: Sequence[Atom]) -> Block:
         block = self._placed(jaxpr, scope, operands)
-        block = self._assembled(block)
+        block = self._assembled(block, is_returned=True)
         packing.check_transfer_limit(block, self._target, scope.function)
         return block
 
@@ -56,7 +62,7 @@ class Passes:
         return block.with_units(units)
 
     def _with_sides(self, units: Sequence[Unit]) -> list[Unit]:
-        units = rows.only_those_used(units, self._target, self._shardings)
+        units = rows.only_those_used(units, self._target, self._shardings, self._shardings_of_steps)
         units = sides.assign(units, self._finder)
         out: list[Unit] = []
         for unit in units:
@@ -95,6 +101,8 @@ class Passes:
             if self._target.real.slices_only_tiles and scope.devices > 1:
                 stacks.refuse_trips_across_remat(blocks[0], eqn, scope)
         units = loops.optimize(Unit((eqn,), scope, blocks=blocks), self._target, self._chained)
+        if self._target.streaming.copies_windows:
+            units[-1:] = pipeline.pipelined(units[-1])
         return [*fetches, *units, *stores]
 
     def _loop_bodies(self, eqn: JaxprEqn, scope: Scope) -> list[Block]:
@@ -103,22 +111,34 @@ class Passes:
         They read the loop's constants as the outer atoms, so that work can be hoisted out of them.
         """
         loop = equations.Loop(eqn)
-        carry = loop.split(eqn.invars)[2]
+        _, _, carry, sliced = loop.split(eqn.invars)
         inner = scope.inside(eqn)
-        if any(_jaxprs.in_host_memory(var.aval) for var in eqn.outvars[len(carry) :]):
+        may_fetch_ahead = self._target.streaming.copies_windows and pipeline.has_host_stacks(eqn)
+        stacked = eqn.outvars[len(carry) :]
+        if may_fetch_ahead or any(_jaxprs.in_host_memory(var.aval) for var in stacked):
             inner = dataclasses.replace(inner, stacks_on_host=True)
         blocks = []
         for body, constants in zip(equations.subjaxprs(eqn), loop.constants()):
             block = self._inlined(body, inner, constants, [*constants, *carry])
+            steps = block.invars[len(block.invars) - len(sliced) :]
+            for step, whole in passed_in(self._shardings, sliced, steps).items():
+                if not any(whole.spec[:1]):
+                    self._shardings_of_steps[step] = whole.update(spec=jax.P(*whole.spec[1:]))
             blocks.append(self._with_routes(block))
         return blocks
 
     def _chained(self, block: Block) -> Block:
-        return chain.chained(block, self._shardings)
+        return chain.chained(block, self._shardings, self._target.streaming)
 
-    def _assembled(self, block: Block) -> Block:
+    def _assembled(self, block: Block, is_returned: bool = False) -> Block:
+        """Assemble a block. With `is_returned`, its results are those of the whole program."""
         block = assemble.without_dead_work(block)
         groups = schedule.schedule(block, self._target)
+        if self._target.streaming.detours_results:
+            split = results.in_parts(block, groups, self._target, is_returned, self._donates)
+            if split is not None:
+                block = assemble.without_dead_work(self._chained(split))
+                groups = schedule.schedule(block, self._target)
         units = assemble.segments(groups, block.outvars, self._target)
         units = [self._with_assembled_blocks(unit) for unit in units]
         return overlap.overlapped(block.with_units(units))

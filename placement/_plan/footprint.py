@@ -18,10 +18,12 @@ from placement import _jaxprs
 from placement._compat import equations
 from placement._compat.tracing import Atom, Jaxpr
 from placement._passes.ir import Block, HostSegment, Unit, await_p
-from placement._passes.streaming import layers
+from placement._passes.streaming import pieces
 
 # The bytes on one device, and the bytes that host memory holds for that device.
 Peak = tuple[int, int]
+
+_IN_PLACE = pieces.with_layer_p, pieces.with_step_p, pieces.update_p
 
 
 def estimate(
@@ -306,7 +308,7 @@ def _is_cheap(eqn: JaxprEqn) -> bool:
 
 
 def _is_fusible(eqn: JaxprEqn) -> bool:
-    is_slice = eqn.primitive is layers.layer_p
+    is_slice = eqn.primitive in (pieces.layer_p, pieces.step_p)
     return is_slice or (_is_cheap(eqn) and eqn.primitive.name not in equations.REDUCTIONS)
 
 
@@ -332,7 +334,7 @@ def _overwritten(
     if eqn.primitive.name in equations.LOOPS:
         _, _, carry, _ = equations.Loop(eqn).split(eqn.invars)
         updated = _variable_at(carry, index)
-    elif eqn.primitive is layers.with_layer_p or equations.is_update(eqn):
+    elif eqn.primitive in _IN_PLACE or equations.is_update(eqn):
         updated = _variable_at(eqn.invars, 0)
     elif _is_cheap(eqn) or equations.collective_axes(eqn):
         return _take_same_size(dying, eqn.outvars[index])

@@ -54,9 +54,15 @@ class Platform:
     needs_plain_operands: bool = False
     # Host code needs the edits of `repairs.ask_for_host_code`.
     miscompiles_host_code: bool = False
-    # The compiler option without which no device work runs beside a host region.
+    # The compiler option without which no device work runs beside a host region or a copy.
     overlap_option: str = ""
 
+    # It copies any window of an array in host memory, in place and beside its other work.
+    copies_windows: bool = False
+    # A region's result goes straight to host memory only if the program returns it directly.
+    detours_results: bool = False
+    # Model code is cut into phases like an optimizer. Its figures were measured that way.
+    streams_models: bool = False
     # It slices a stack in host memory only into whole tiles.
     slices_only_tiles: bool = False
     # The compiler fails if one value is returned into two donated buffers.
@@ -83,6 +89,7 @@ TPU = Platform(
     loses_wide_values=True,
     two_bit_tile=128,
     most_transfers=65_535,
+    streams_models=True,
     slices_only_tiles=True,
     fails_on_equal_donations=True,
 )
@@ -110,6 +117,8 @@ CUDA = dataclasses.replace(
     needs_plain_operands=True,
     miscompiles_host_code=True,
     overlap_option="xla_gpu_enable_latency_hiding_scheduler",
+    copies_windows=True,
+    detours_results=True,
 )
 
 _KNOWN = CPU, CUDA, TPU

@@ -50,6 +50,13 @@ class Target:
         merged = {field: value or real[field] for field, value in vars(self.asked).items()}
         return dataclasses.replace(self.asked, **merged)
 
+    @property
+    def streaming(self) -> Platform:
+        """The platform that streaming is arranged for. A rehearsal decides that only on a CPU."""
+        if self.real.is_accelerator:
+            return self.real
+        return self.asked
+
     @functools.cached_property
     def _accelerators(self) -> list[Platform]:
         both = dict.fromkeys((self.asked, self.real))

@@ -17,12 +17,13 @@ from placement._compat import equations
 from placement._compat.tracing import array_type
 from placement._passes.ir import Block, Part, Shardings, Unit, inputs_of
 from placement._passes.streaming import layers, limits
+from placement._targets.platforms import Platform
 
 # Units that follow each other, with the part that they make up. Work between parts has `None`.
 _Run = tuple[Part | None, list[Unit]]
 
 
-def chained(block: Block, shardings: Shardings) -> Block:
+def chained(block: Block, shardings: Shardings, platform: Platform) -> Block:
     """`block` with barriers between the parts of its streamed regions."""
     regions: dict[object, list[Unit]] = {}
     for unit in block.units:
@@ -36,7 +37,7 @@ def chained(block: Block, shardings: Shardings) -> Block:
     delayed: _jaxprs.Names = {}
     for unit in block.units:
         if unit in runs:
-            units += _with_barriers(runs[unit], graph, delayed, shardings)
+            units += _with_barriers(runs[unit], graph, delayed, shardings, platform)
         elif unit in graph.claimed:
             continue
         elif delayed:
@@ -158,7 +159,11 @@ def _phase_of(run: _Run) -> int | None:
 
 
 def _with_barriers(
-    runs: Sequence[_Run], graph: _Graph, delayed: _jaxprs.Names, shardings: Shardings
+    runs: Sequence[_Run],
+    graph: _Graph,
+    delayed: _jaxprs.Names,
+    shardings: Shardings,
+    platform: Platform,
 ) -> list[Unit]:
     """The runs in a chain. `delayed` gets the new names of results that have passed a barrier."""
     count = sum(part is not None for part, _ in runs)
@@ -185,7 +190,8 @@ def _with_barriers(
             continue
         wanted = [var for unit in run for var in unit.outputs if is_read_after(number, var)]
         spent = [var for var in inputs_of(run) if not is_read_after(number, var)]
-        run = layers.by_layer(run, wanted, spent, shardings)
+        if not part.is_whole:
+            run = layers.by_layer(run, wanted, spent, shardings, platform)
         if count > 1:
             run = [unit.noting(f"streamed in {count} parts") for unit in run]
         chain += _behind_barrier(run, done, delayed)

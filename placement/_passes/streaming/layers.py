@@ -1,8 +1,8 @@
 """Running a part of a streamed region one layer at a time, where its arrays are stacks of layers.
 
 The loop writes each result over an input that is no longer needed. Host work in the loop reads its
-layer straight from a stack in host memory. But its results come back through the device: the TPU
-compiler leaves a result of host work in host memory only if the program returns it directly.
+layer straight from a stack in host memory. But its results come back through the device: the
+compilers leave a result of host work in host memory only if the program returns it directly.
 """
 
 import dataclasses
@@ -11,28 +11,27 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal, Primitive, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from placement import _jaxprs
 from placement._compat import equations, tracing
 from placement._compat.tracing import Atom, Jaxpr, array_type
 from placement._passes.ir import Block, Scope, Shardings, Unit, eqns_of, inputs_of
 from placement._passes.streaming import limits
+from placement._passes.streaming.pieces import layer_p, with_layer_p
 from placement._primitives.definitions import inline_p
-
-# One layer of a stack, and the stack with one layer replaced. Unlike JAX's own operations, they
-# take a stack in host memory together with an index in device memory.
-layer_p = Primitive("read_layer")
-with_layer_p = Primitive("write_layer")
-layer_p.def_abstract_eval(lambda stack, _: stack.update(shape=(1, *stack.shape[1:])))
-with_layer_p.def_abstract_eval(lambda stack, _, __: stack)
+from placement._targets.platforms import Platform
 
 # What the loop over layers carries: the index of the layer, and the stacks that it writes over.
 _Carry = tuple[jax.Array, list[jax.Array]]
 
 
 def by_layer(
-    part: list[Unit], wanted: Sequence[Var], spent: Sequence[Var], shardings: Shardings
+    part: list[Unit],
+    wanted: Sequence[Var],
+    spent: Sequence[Var],
+    shardings: Shardings,
+    platform: Platform,
 ) -> list[Unit]:
     """`part`, with loops in place of its device work on huge stacks.
 
@@ -46,7 +45,7 @@ def by_layer(
     stack = max(_values(eqns), key=_size)
     if not _is_worth_a_loop(part, stack):
         return part
-    obstacle = _obstacle(part, stack, shardings)
+    obstacle = _obstacle(part, stack, shardings, platform)
     if obstacle:
         return [unit.noting(f"not streamed by layer: {obstacle}") for unit in part]
     count = array_type(stack).shape[0]
@@ -57,7 +56,7 @@ def by_layer(
     after: list[Unit] = []
     for unit in _with_stores_apart(part):
         is_move = not unit.host and _jaxprs.is_transfer(unit.eqns[0])
-        if not is_move or _is_sliceable(unit.outputs[0], count):
+        if not is_move or _is_sliceable(unit.outputs[0], count, platform):
             inside.append(unit)
         elif _is_store(unit.eqns[0]):
             after.append(unit)
@@ -107,10 +106,11 @@ def _size(atom: Atom) -> int:
     return _jaxprs.nbytes(atom.aval)
 
 
-def _obstacle(part: Sequence[Unit], stack: Atom, shardings: Shardings) -> str:
+def _obstacle(part: Sequence[Unit], stack: Atom, shardings: Shardings, platform: Platform) -> str:
     shape = array_type(stack).shape
-    if not isinstance(shape[0], int) or not _is_sliceable(stack, shape[0]):
-        return f"{array_type(stack).str_short()} is not a stack of layers of whole 8x128 tiles"
+    if not isinstance(shape[0], int) or not _is_sliceable(stack, shape[0], platform):
+        wanted = "large layers" if platform.copies_windows else "layers of whole 8x128 tiles"
+        return f"{array_type(stack).str_short()} is not a stack of {wanted}"
     if any(unit.route == "callback" for unit in part):
         return "a callback takes whole arrays"
     if part[0].scope.devices > 1:
@@ -149,12 +149,13 @@ def _problem_with(eqn: JaxprEqn, count: int, makers: Mapping[Var, JaxprEqn]) -> 
     return ""
 
 
-def _is_sliceable(atom: Atom, count: int) -> bool:
-    """Whether one layer is worth moving between the memories, and every compiler can do that."""
+def _is_sliceable(atom: Atom, count: int, platform: Platform) -> bool:
+    """Whether one layer is worth moving between the memories, and the compiler can do that."""
     shape = array_type(atom).shape
     if len(shape) < 3 or shape[0] != count or count < 2:
         return False
-    return limits.is_whole_tiles(shape) and _size(atom) // count >= limits.LEAST_LAYER
+    is_possible = platform.copies_windows or limits.is_whole_tiles(shape)
+    return is_possible and _size(atom) // count >= limits.LEAST_LAYER
 
 
 def _operands(eqns: Sequence[JaxprEqn], count: int, sliced: bool) -> list[Var]:

@@ -18,6 +18,10 @@ HUGE_VALUE = 256 << 20
 HUGE_FOR_HOST = 1 << 30
 # A smaller layer is not worth a transfer of its own.
 LEAST_LAYER = 1 << 20
+# A scan copies ahead only up to this much for one step on each device, which then holds two more.
+LARGEST_STEP = 4 << 30
+# Writing one window in place takes about as long as the host needs to copy this many bytes.
+COST_OF_WINDOW = 256 << 10
 # For a smaller array, moving it whole costs less than having the host pick its rows.
 LEAST_TABLE = 1 << 20
 

@@ -5,11 +5,12 @@ buffers on the device. So the region is split into its independent parts, which 
 
 A reduction, such as a global norm, would tie all leaves together. So the region is first cut into
 *phases*, each of which ends with reductions whose results the next one needs. A large value that
-passes from one phase to another waits in host memory.
+passes from one phase to another waits in host memory, if it is shaped like the state that is stored
+there. Activations are not, and the code of a model is not streamed at all.
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 from jax.extend.core import JaxprEqn, Var
@@ -75,8 +76,52 @@ def in_parts(region: Block, target: Target) -> Sequence[Unit]:
     stays_on_host = is_all_host_work and not any(_on_device(atom, large) for atom in edges)
     if not leaving and (stays_on_host or not is_big):
         return region.units
+    streams_models = target.streaming.streams_models
+    if not streams_models and _applies_weights(region.units):
+        return region.units
+    return in_phases(region, large, leaving, stores_all=streams_models)
+
+
+def in_phases(
+    region: Block, large: int, leaving: set[Unit], stores_all: bool = False
+) -> list[Unit]:
+    """The units of `region` in phases and parts, with the `leaving` ones on the device.
+
+    With `stores_all`, every large value waits in host memory between its phases.
+    """
+    stored = [atom for atom in region.outvars if _jaxprs.in_host_memory(atom.aval)]
+    shapes = {tracing.array_type(atom).shape for atom in stored}
+
+    def may_store(var: Var, maker: Unit) -> bool:
+        return stores_all or maker.host is not None or tracing.array_type(var).shape in shapes
+
     phases = _phases(region, large, leaving)
-    return _with_parts(region, _Handover(phases, large).rewritten())
+    return _with_parts(region, _Handover(phases, large, may_store).rewritten())
+
+
+def _applies_weights(units: Sequence[Unit]) -> bool:
+    """Whether the device multiplies other values by a matrix from host memory, as a model does.
+
+    An optimizer may have products too, but it has mixed or scaled its operands first.
+    """
+    weights: set[Var] = set()
+    for unit in units:
+        (eqn,) = unit.eqns
+        name = eqn.primitive.name
+        operands = _jaxprs.variables(eqn.invars)
+        if unit.host:
+            continue
+        if _jaxprs.is_transfer(eqn) and not _jaxprs.in_host_memory(eqn.outvars[0].aval):
+            weights.update(eqn.outvars)
+            continue
+        are_weights = [var in weights for var in operands]
+        is_cheap = name in equations.CHEAP or equations.is_annotation(eqn)
+        if is_cheap and operands and all(are_weights) and name not in equations.REDUCTIONS:
+            weights.update(eqn.outvars)
+        is_mixed = any(are_weights) and not all(are_weights)
+        if is_mixed and any(map(equations.is_product, _jaxprs.walk([eqn]))):
+            return True
+    return False
 
 
 def _with_parts(region: Block, phases: Sequence[_Phase]) -> list[Unit]:
@@ -202,8 +247,11 @@ def _moved_to_device(unit: Unit) -> Unit:
 class _Handover:
     """Keeps large values off the device between their phase and a later one that reads them."""
 
-    def __init__(self, phases: Sequence[_Phase], large: int) -> None:
+    def __init__(
+        self, phases: Sequence[_Phase], large: int, may_store: Callable[[Var, Unit], bool]
+    ) -> None:
         self._phases = phases
+        self._may_store = may_store
         self._large = large
         self._out = [_Phase(small=phase.small) for phase in phases]
         # For each result of large work, the unit that defines it, and the number of its phase.
@@ -236,15 +284,17 @@ class _Handover:
         return self._out
 
     def _bring(self, var: Var, reader: Unit, number: int) -> Var:
-        """A copy of `var` in phase `number`: computed again if that is cheap, or else fetched."""
+        """`var` for phase `number`: computed again if that is cheap, fetched, or else itself."""
         maker = self._maker[var]
         eqn = maker.eqns[0]
         (copy,) = _jaxprs.fresh([var])
         is_free = _jaxprs.is_transfer(eqn) or _jaxprs.total_bytes(eqn.invars) < self._large
         if is_free and len(maker.outputs) == 1 and not maker.blocks:
             again = eqn.replace(outvars=[copy])
-        else:
+        elif self._may_store(var, maker):
             again = equations.transfer(self._in_host_memory(var), copy, eqn)
+        else:
+            return var
         self._out[number].large.append(Unit((again,), reader.scope, reader.host))
         return copy
 

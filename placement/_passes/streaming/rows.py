@@ -2,6 +2,9 @@
 
 A mark fetches its arguments whole. Here the slice, the gather or the update is done by the host
 instead, on the array where it is. With several devices, each does that for its own shard.
+
+A host region copies all of an array that it updates. So where the device can write a few windows in
+place, it does that instead.
 """
 
 import dataclasses
@@ -18,29 +21,38 @@ from placement import _jaxprs
 from placement._compat import equations, tracing
 from placement._compat.accesses import Access
 from placement._compat.tracing import array_type
+from placement._compat.updates import Update, as_int32
 from placement._passes import sharing
-from placement._passes.ir import Shardings, Unit
-from placement._passes.streaming import limits
+from placement._passes.ir import Scope, Shardings, Unit
+from placement._passes.streaming import limits, pieces
 from placement._primitives.definitions import Mark, region_p
 from placement._targets.target import Target
 
 _LARGEST_INDEX = np.iinfo(np.int32).max
 
 
-def only_those_used(units: Sequence[Unit], target: Target, shardings: Shardings) -> Sequence[Unit]:
-    """`units`, with each access to a few rows of a fetched array moved to that array."""
+def only_those_used(
+    units: Sequence[Unit], target: Target, shardings: Shardings, of_steps: Shardings
+) -> Sequence[Unit]:
+    """`units`, with each access to a few rows of a fetched array moved to that array.
+
+    `of_steps` has the shardings of the steps of stacks, which can only be updated in place.
+    """
     marked = [unit.eqns[0] for unit in units if unit.scope.mark]
     if not any(map(_jaxprs.is_transfer, marked)):
         return units
-    rewriter = _Rewriter(marked, target, shardings)
+    rewriter = _Rewriter(marked, target, shardings, of_steps)
     return [new for unit in units for new in rewriter.rewritten(unit)]
 
 
 class _Rewriter:
     """Goes through the units of one region in order."""
 
-    def __init__(self, marked: Sequence[JaxprEqn], target: Target, shardings: Shardings) -> None:
+    def __init__(
+        self, marked: Sequence[JaxprEqn], target: Target, shardings: Shardings, of_steps: Shardings
+    ) -> None:
         self._target = target
+        self._of_steps = dict(of_steps)
         self._shardings = dict(shardings)
         # For a value in device memory, its copy in host memory, and the equation that stores it.
         self._sources: dict[Var, Var] = {}
@@ -68,39 +80,99 @@ class _Rewriter:
         source = self._source_of(unit)
         if source is None:
             return [unit]
+        if self._can_write_in_place(unit, source):
+            return self._written_in_place(unit, source)
+        if scope.on_host and scope.devices == 1 and not _needs_callback(scope):
+            return [unit]  # The host does it anyway.
         sharding = self._shardings.get(source)
         obstacle = _obstacle(unit, self._target, sharding)
         if obstacle:
             return [unit.noting(f"{eqn.primitive.name} takes a whole array: {obstacle}")]
         if not equations.is_update(eqn):
             return _access(unit, source, eqn.outvars[0], sharding)
-
-        (updated,) = eqn.outvars
-        stored = _jaxprs.on_host(updated)
-        if updated in self._stores:
-            self._dropped.add(self._stores[updated])
-            (stored,) = self._stores[updated].outvars
-        self._sources[updated] = stored
-        if sharding is not None:
-            self._shardings[stored] = sharding
+        stored = self._result_of(eqn, source)
         # Whatever else reads the updated array on the device fetches it from host memory.
-        fetch = Unit((equations.transfer(stored, updated, eqn),), scope)
+        fetch = Unit((equations.transfer(stored, eqn.outvars[0], eqn),), scope)
         return [*_access(unit, source, stored, sharding), fetch]
 
     def _source_of(self, unit: Unit) -> Var | None:
-        """The array in host memory of which `unit` reads or updates a few rows on the device."""
+        """The array in host memory of which `unit` reads or updates a few rows."""
         eqn = unit.eqns[0]
-        scope = unit.scope
-        if scope.mark is None or not _touches_few_rows(eqn):
+        if unit.scope.mark is None or not _touches_few_rows(eqn):
             return None
-        if scope.on_host and scope.devices == 1 and scope.mark.via != "callback":
-            return None  # The host does it anyway.
         if equations.is_update(eqn) and eqn.outvars[0] not in self._to_be_stored:
             return None
         array = eqn.invars[0]
         if not isinstance(array, Var):
             return None
         return self._sources.get(array)
+
+    def _result_of(self, update: JaxprEqn, source: Var) -> Var:
+        """The variable for `source` after `update`. It takes the place of the store, if any."""
+        (updated,) = update.outvars
+        stored = _jaxprs.on_host(updated)
+        if updated in self._stores:
+            self._dropped.add(self._stores[updated])
+            (stored,) = self._stores[updated].outvars
+        self._sources[updated] = stored
+        for known in (self._shardings, self._of_steps):
+            if source in known:
+                known[stored] = known[source]
+        return stored
+
+    def _can_write_in_place(self, unit: Unit, source: Var) -> bool:
+        eqn = unit.eqns[0]
+        scope = unit.scope
+        if not equations.is_update(eqn) or not self._target.streaming.copies_windows:
+            return False
+        update = Update(eqn)
+        if _needs_callback(scope) or _unknown_types(eqn) or not _fits_int32(eqn):
+            return False
+        if scope.on_host and not update.overwrites:
+            return False  # The mark asks for the host to compute it.
+        if not 0 < update.count <= max(1, _jaxprs.nbytes(source.aval) // limits.COST_OF_WINDOW):
+            return False
+        if scope.devices == 1:
+            return True
+        sharding = self._shardings.get(source) or self._of_steps.get(source)
+        if sharding is None:
+            return False
+        return all(update.window[axis] == update.shape[axis] for axis in _split_axes(sharding))
+
+    def _written_in_place(self, unit: Unit, source: Var) -> list[Unit]:
+        eqn = unit.eqns[0]
+        scope = unit.scope
+        assert scope.mark is not None
+        stored = self._result_of(eqn, source)
+        operands = [source, *eqn.invars[1:]]
+        write = equations.make(pieces.update_p, operands, [stored], eqn, update=Update(eqn))
+        note = f"writes only the rows for {scope.mark.name}"
+        writing = Unit((write,), dataclasses.replace(scope, mark=None), notes=(note,))
+        if scope.on_host:
+            return [writing, Unit((equations.transfer(stored, eqn.outvars[0], eqn),), scope)]
+        # If the device reads all of the updated array, it updates its own copy. That fetch need
+        # then not wait for the write.
+        return [unit, writing]
+
+
+def _needs_callback(scope: Scope) -> bool:
+    return scope.mark is not None and scope.mark.via == "callback"
+
+
+def _fits_int32(eqn: JaxprEqn) -> bool:
+    shape = array_type(eqn.invars[0]).shape
+    return all(isinstance(size, int) and size < _LARGEST_INDEX for size in shape)
+
+
+def _unknown_types(eqn: JaxprEqn) -> str:
+    """Why the dtypes of an access are not known to be safe, or `""` if they are."""
+    unknown = limits.first_unknown_type(eqn.invars[:1], limits.VALUE_TYPES)
+    if unknown:
+        return f"rows of {unknown} are not known to be safe"
+    unknown = limits.first_unknown_type(equations.index_operands(eqn), limits.INDEX_TYPES)
+    if unknown:
+        return f"an index of {unknown} is not known to be safe"
+    return ""
 
 
 def _touches_few_rows(eqn: JaxprEqn) -> bool:
@@ -118,14 +190,11 @@ def _obstacle(unit: Unit, target: Target, sharding: jax.NamedSharding | None) ->
     """Why the host is not known to do the access of `unit` correctly, or `""` if it is."""
     eqn = unit.eqns[0]
     scope = unit.scope
-    if scope.mark is not None and scope.mark.via == "callback":
+    if _needs_callback(scope):
         return "a callback takes whole arrays"
-    unknown = limits.first_unknown_type(eqn.invars[:1], limits.VALUE_TYPES)
+    unknown = _unknown_types(eqn)
     if unknown:
-        return f"rows of {unknown} are not known to be safe"
-    unknown = limits.first_unknown_type(equations.index_operands(eqn), limits.INDEX_TYPES)
-    if unknown:
-        return f"an index of {unknown} is not known to be safe"
+        return unknown
     unsupported = target.obstacle([eqn], sharded=False)
     if unsupported:
         return unsupported[1]
@@ -135,8 +204,7 @@ def _obstacle(unit: Unit, target: Target, sharding: jax.NamedSharding | None) ->
         return "its sharding is not known"
     if sharding.mesh.explicit_axes and not sharding.mesh.are_all_axes_explicit:
         return "the mesh has both explicit and automatic axes"
-    shape = array_type(eqn.invars[0]).shape
-    if not all(isinstance(size, int) and size < _LARGEST_INDEX for size in shape):
+    if not _fits_int32(eqn):
         return "its sizes do not fit int32"
     if Access.of(eqn, _split_axes(sharding)) is None:
         return "it cannot be done shard by shard"
@@ -175,14 +243,6 @@ def _on_one_device(eqn: JaxprEqn, source: Var, result: Var) -> list[JaxprEqn]:
     return [fetch, access.replace(outvars=[updated]), equations.transfer(updated, result, eqn)]
 
 
-def _as_int32(indices: jax.Array, size: int) -> jax.Array:
-    """Narrow `indices` into axes of at most `size`. An index that is out of bounds stays so."""
-    bounds = np.iinfo(indices.dtype)
-    lowest = np.array(max(bounds.min, -1), indices.dtype)
-    highest = np.array(min(bounds.max, size), indices.dtype)
-    return jax.lax.clamp(lowest, indices, highest).astype(np.int32)
-
-
 def _split_axes(sharding: jax.NamedSharding) -> dict[int, tuple[str, ...]]:
     """For each axis of the array that is split, the mesh axes that split it."""
     split = {}
@@ -206,7 +266,7 @@ def _by_shard(
     # It takes the other split axes whole, so the rows are split along them as the array is.
     whole = {access.positions[a]: names for a, names in split.items() if a not in by_index}
     rank = max(whole, default=-1) + 1
-    pieces = jax.P(*[whole.get(position) for position in range(rank)])
+    rows = jax.P(*[whole.get(position) for position in range(rank)])
 
     def serve(shard: jax.Array, indices: jax.Array, *update: jax.Array) -> list[jax.Array]:
         done = access.apply(jax.device_put(shard, jax.memory.Space.Device), indices, *update)
@@ -215,7 +275,7 @@ def _by_shard(
         return [done]
 
     def local(shard: jax.Array, indices: jax.Array, *update: jax.Array) -> jax.Array:
-        indices = _as_int32(indices, max(shape))
+        indices = as_int32(indices, max(shape))
         is_mine = jnp.ones(indices.shape[:-1], bool)
         for axis, names in by_index.items():
             column = access.indexed.index(axis)
@@ -241,9 +301,9 @@ def _by_shard(
 
     def accessing(array: jax.Array, *operands: jax.Array) -> list[jax.Array]:
         indices, update = access.indices_and_update(operands)
-        operand_specs = [jax.P()] + [pieces for _ in update]
+        operand_specs = [jax.P()] + [rows for _ in update]
         in_specs = (sharding.spec, *operand_specs)
-        out_spec = sharding.spec if update else pieces
+        out_spec = sharding.spec if update else rows
         mapped = jax.shard_map(local, in_specs=in_specs, out_specs=out_spec, check_vma=False)
         done = mapped(array, *map(typed_as, (indices, *update), operand_specs))
         if update:

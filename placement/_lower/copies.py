@@ -1,0 +1,135 @@
+"""Lowering the primitives of `_passes/streaming/pieces.py`. Importing registers their rules."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.core import AbstractValue
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+from placement import _jaxprs
+from placement._compat import lowering, tracing, wrappers
+from placement._compat.lowering import Context, Values
+from placement._compat.updates import Update
+from placement._passes.streaming import pieces
+from placement._targets import platforms
+
+Operation = Callable[..., jax.Array]
+
+
+def _lower_move(ctx: Context, value: ir.Value, *, kind: str) -> Values:
+    if not platforms.named(lowering.platform_of(ctx)).is_accelerator:
+        return [value]
+    return [lowering.in_memory(value, kind)]
+
+
+# A `device_put` for code that is lowered on bare arrays, whose types name no memory.
+_move_p = _jaxprs.primitive("move", _lower_move, lambda aval, kind: [aval])
+
+
+def fetch(value: jax.Array) -> jax.Array:
+    return _move_p.bind(value, kind="device")[0]
+
+
+def _store(value: jax.Array) -> jax.Array:
+    return _move_p.bind(value, kind="pinned_host")[0]
+
+
+def _lowered_as(primitive: Primitive, overlaps: bool = False) -> Callable[[Operation], Operation]:
+    """Lower `primitive` as a function of bare arrays. With `overlaps`, copies run beside work."""
+
+    def register(operation: Operation) -> Operation:
+        def rule(ctx: Context, *args: ir.Value, **params: Any) -> Values:
+            if overlaps:
+                ask_for_overlap(ctx)
+            return lowering.lower_untyped(ctx, lambda *xs: [operation(*xs, **params)], args)
+
+        mlir.register_lowering(primitive, rule, cacheable=False)
+        return operation
+
+    return register
+
+
+def ask_for_overlap(ctx: Context) -> None:
+    """Have the module compiled so that device work can run beside copies and host regions."""
+    option = platforms.named(lowering.platform_of(ctx)).overlap_option
+    if option:
+        wrappers.finish_with(_compiling_with(option))
+
+
+@functools.cache
+def _compiling_with(option: str) -> Callable[[ir.Module], None]:
+    """The edit that sets `option`. It is cached, so that a module gets each such edit only once."""
+    return functools.partial(wrappers.compile_with, option)
+
+
+@_lowered_as(pieces.layer_p)
+def _layer(stack: jax.Array, index: jax.Array) -> jax.Array:
+    return lax.dynamic_slice_in_dim(stack, index, 1, allow_negative_indices=False)
+
+
+@_lowered_as(pieces.with_layer_p)
+def _with_layer(stack: jax.Array, layer: jax.Array, index: jax.Array) -> jax.Array:
+    return lax.dynamic_update_slice_in_dim(stack, layer, index, 0, allow_negative_indices=False)
+
+
+@_lowered_as(pieces.step_p, overlaps=True)
+def _step(stack: jax.Array, index: jax.Array, *, aval: AbstractValue) -> jax.Array:
+    return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
+
+
+@_lowered_as(pieces.with_step_p, overlaps=True)
+def _with_step(stack: jax.Array, step: jax.Array, index: jax.Array) -> jax.Array:
+    return lax.dynamic_update_index_in_dim(stack, step, index, 0, allow_negative_indices=False)
+
+
+@_lowered_as(pieces.index_p)
+def _index(count: jax.Array, *, scale: int, offset: int) -> jax.Array:
+    return scale * count + offset
+
+
+@_lowered_as(pieces.blank_p)
+def _blank(*, aval: AbstractValue) -> jax.Array:
+    stored = tracing.physical(aval)
+    return jnp.zeros(stored.shape, stored.dtype)
+
+
+@_lowered_as(pieces.update_p)
+def _updated(array: jax.Array, *operands: jax.Array, update: Update) -> jax.Array:
+    count = len(update.eqn.invars) - 1
+    step = operands[count:]
+    window = (1,) * len(step) + update.window
+
+    def write(array: jax.Array, one: Sequence[jax.Array]) -> tuple[jax.Array, None]:
+        start, is_inside, values = one
+        place = [*step, *_along_partial_axes(start, update)]
+        new = values.reshape(window)
+        if update.is_scatter:
+            old = fetch(lax.dynamic_slice(array, place, window, allow_negative_indices=False))
+            new = lax.select(is_inside, update.combined(old, new), old)
+        array = lax.dynamic_update_slice(array, _store(new), place, allow_negative_indices=False)
+        return array, None
+
+    windows = update.windows(operands[:count])
+    if update.count == 1:
+        return write(array, [column[0] for column in windows])[0]
+    return lax.scan(write, array, windows)[0]
+
+
+def _along_partial_axes(start: jax.Array, update: Update) -> list[jax.Array]:
+    """`start`, with a constant 0 along each axis that the window takes whole.
+
+    Only then can the compiler leave the array split along such an axis.
+    """
+    place = []
+    for axis, size in enumerate(update.window):
+        if size == update.shape[axis]:
+            place.append(jnp.int32(0))
+        else:
+            place.append(start[axis])
+    return place

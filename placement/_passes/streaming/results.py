@@ -1,0 +1,118 @@
+"""Streaming a segment that works on host memory alone, if its results would not stay there.
+
+On CUDA a result of a host region goes straight to host memory only if the program returns it, and
+nothing else reads it. Any other passes through the device, whole. And a result cannot be written
+over an operand, so one that takes the place of a donated argument needs a buffer of its own first.
+
+So such a segment runs in parts, which share one such buffer. A part runs by layer if its results
+pass through the device anyway, or if its buffer would be a large share of all results.
+"""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+from jax.extend.core import Var
+
+from placement import _jaxprs
+from placement._passes import routes
+from placement._passes.ir import Block, Part, Unit, eqns_of, inputs_of
+from placement._passes.schedule import Group
+from placement._passes.streaming import limits, parts
+from placement._targets.target import Target
+
+_LARGEST_SHARE = 1 / 3
+
+
+def in_parts(
+    block: Block, groups: Sequence[Group], target: Target, is_returned: bool, donates: bool
+) -> Block | None:
+    """`block` with such groups split into parts, or `None` if it has no such group.
+
+    Args:
+        is_returned: Whether the results of `block` are those of the program.
+        donates: Whether the program is given arguments in host memory to write over.
+    """
+    if not any(group.route == "compute_on" for group in groups):
+        return None
+    read = {var for group in groups for var in inputs_of(group.units)}
+    results = set(_jaxprs.variables(block.outvars))
+    returned: set[Var] = set()
+    if is_returned:
+        returned = results - read
+
+    units: list[Unit] = []
+    is_changed = False
+    for group in groups:
+        made = [var for unit in group.units for var in unit.outputs]
+        outputs = [var for var in made if var in read or var in results]
+        stored = _large_in_host_memory(outputs)
+        is_wasteful = stored and (donates or not returned.issuperset(stored))
+        if is_wasteful and _is_large_work_on_host_memory(group, outputs):
+            units += _streamed(group.units, outputs, returned, target)
+            is_changed = True
+        else:
+            units += group.units
+    if not is_changed:
+        return None
+    return block.with_units(units)
+
+
+def _large_in_host_memory(values: Sequence[Var]) -> list[Var]:
+    large = [var for var in values if _jaxprs.nbytes(var.aval) >= limits.LARGE_VALUE]
+    return [var for var in large if _jaxprs.in_host_memory(var.aval)]
+
+
+def _is_large_work_on_host_memory(group: Group, outputs: Sequence[Var]) -> bool:
+    """Whether `parts` has left it whole, since none of its large values is on the device."""
+    if group.route != "compute_on" or any(u.host and u.host.background for u in group.units):
+        return False
+    edges = [*inputs_of(group.units), *outputs]
+    large = [var for var in edges if _jaxprs.nbytes(var.aval) >= limits.LARGE_VALUE]
+    is_big = _jaxprs.total_bytes(edges) >= 2 * limits.LEAST_PART
+    return is_big and large == _large_in_host_memory(large)
+
+
+def _streamed(
+    work: Sequence[Unit], outputs: Sequence[Var], returned: Collection[Var], target: Target
+) -> list[Unit]:
+    region = Block((), outputs, _one_unit_each(work, outputs))
+    units = parts.in_phases(region, limits.LARGE_VALUE, leaving=set())
+
+    stored_by: dict[Part | None, list[Var]] = {}
+    stored = _large_in_host_memory([var for unit in units for var in unit.outputs])
+    for unit in units:
+        stored_by.setdefault(unit.part, []).extend(var for var in unit.outputs if var in stored)
+    most = _LARGEST_SHARE * _jaxprs.total_bytes(stored)
+    read_again = {var for unit in units for var in unit.inputs}
+
+    labelled = []
+    for unit in units:
+        values = stored_by[unit.part]
+        stays = all(var in returned and var not in read_again for var in values)
+        if unit.part and stays and _jaxprs.total_bytes(values) <= most:
+            unit = dataclasses.replace(unit, part=dataclasses.replace(unit.part, is_whole=True))
+        labelled.append(unit)
+    return routes.join(labelled, target)
+
+
+def _one_unit_each(work: Sequence[Unit], outputs: Sequence[Var]) -> list[Unit]:
+    """The equations of `work` as one region, in which none fetches what another has stored."""
+    originals: _jaxprs.Names = {}
+    names: _jaxprs.Names = {}
+    scope = next(unit.scope for unit in work if unit.host)
+    units = []
+    for unit in work:
+        if unit.host:
+            scope = unit.scope
+        for eqn in unit.eqns:
+            eqn = _jaxprs.substitute(eqn, names)
+            units.append(Unit((eqn,), scope, routes.UNDECIDED, notes=unit.notes))
+            if not _jaxprs.is_transfer(eqn):
+                continue
+            (source,), (copy,) = eqn.invars, eqn.outvars
+            if _jaxprs.in_host_memory(copy.aval):
+                originals[copy] = source
+            elif isinstance(source, Var) and source in originals:
+                names[copy] = originals[source]
+    live = set(_jaxprs.live(eqns_of(units), outputs, lambda _: False))
+    return [unit for unit in units if unit.eqns[0] in live]
