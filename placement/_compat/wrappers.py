@@ -353,7 +353,7 @@ def in_64_bits() -> Iterator[None]:
         _views.reset(outer)
 
 
-# Attributes of a module, which name an option of the compiler to turn on and a pass to skip.
+# Attributes of a module, which name an option of the compiler to turn on and the passes to skip.
 _OPTION = "placement.option"
 _PASS = "placement.skipped_pass"
 _DISABLED = "xla_disable_hlo_passes"
@@ -370,8 +370,8 @@ def _compile_options(original: Function, module: ir.Module, *args: Any, **kwargs
         overrides = dict(options.env_option_overrides)
         from_flags = options.executable_build_options.debug_options.xla_disable_hlo_passes
         users_passes = overrides.get(_DISABLED, from_flags)
-        our_pass = ir.StringAttr(attributes[_PASS]).value
-        overrides[_DISABLED] = ",".join(filter(None, (users_passes, our_pass)))
+        our_passes = ir.StringAttr(attributes[_PASS]).value
+        overrides[_DISABLED] = ",".join(filter(None, (users_passes, our_passes)))
         options.env_option_overrides = list(overrides.items())
     return options
 
@@ -391,4 +391,7 @@ def compile_with(option: str, module: ir.Module) -> None:
 def compile_without(name: str, module: ir.Module) -> None:
     """Have `module` compiled without a pass of XLA, besides those that its user disables."""
     _add_compile_options()
-    module.operation.attributes[_PASS] = ir.StringAttr.get(name, module.context)
+    attributes = module.operation.attributes
+    if _PASS in attributes:
+        name = f"{ir.StringAttr(attributes[_PASS]).value},{name}"
+    attributes[_PASS] = ir.StringAttr.get(name, module.context)

@@ -22,6 +22,7 @@ from placement._host.crossing import Crossing
 from placement._host.tickets import TICKET
 from placement._lower import executable
 from placement._lower.devices import Arrays, Devices, Shards
+from placement._lower.in_pieces import Sender
 from placement._passes import packing
 from placement._passes.ir import HostSegment
 from placement._passes.packing import Packing
@@ -207,6 +208,7 @@ class _Callback:
         self._ordered = effects.ORDERED in segment.body.effects
         self.inward = _Side(segment.invars, segment.target)
         self.outward = _Side(segment.outvars, segment.target)
+        self._sender = Sender(segment, self.inward.packing, self._devices)
 
         # The other devices wait for this call in a collective. If they all get here together, the
         # call returns to them every few seconds. Otherwise all that can be done is to warn.
@@ -219,17 +221,19 @@ class _Callback:
     def whole(self, crossing: Crossing, work: Step, flags: Arrays, values: Arrays) -> Arrays:
         """Run `work`, and return its results."""
         results = self.outward.encoded
-        fun = _served(crossing, work, results, self._shards, self._polled)
-        flags, outs = self._call(fun, flags, self.inward.send(values), results, self._polled)
+        fun = _served(crossing, self._sender.checked(work), results, self._shards, self._polled)
+        fun, buffers = self._sender.send(fun, flags, self.inward.send(values))
+        flags, outs = self._call(fun, flags, buffers, results, self._polled)
         return [*flags, *self.outward.receive(outs)]
 
     def start(self, crossing: Crossing, work: Step, flags: Arrays, values: Arrays) -> Arrays:
         """Start `work` on a thread, and return its ticket."""
-        step = tickets.starting(crossing, work, len(self.inward.avals))
+        step = tickets.starting(crossing, self._sender.checked(work), len(self.inward.avals))
         count = len(self._segment.invars)
         operands, rival_tickets = values[:count], values[count:]
         buffers = [*self.inward.send(operands), *rival_tickets]
         fun = _served(crossing, step, [TICKET], self._shards, polled=False)
+        fun, buffers = self._sender.send(fun, flags, buffers)
         flags, outs = self._call(fun, flags, buffers, [TICKET], polled=False)
         return [*flags, *outs]
 

@@ -22,22 +22,18 @@ from placement._targets import platforms
 Operation = Callable[..., jax.Array]
 
 
-def _lower_move(ctx: Context, value: ir.Value, *, kind: str) -> Values:
+def _lower_fetch(ctx: Context, value: ir.Value) -> Values:
     if not platforms.named(lowering.platform_of(ctx)).is_accelerator:
         return [value]
-    return [lowering.in_memory(value, kind)]
+    return [lowering.in_memory(value, "device")]
 
 
-# A `device_put` for code that is lowered on bare arrays, whose types name no memory.
-_move_p = _jaxprs.primitive("move", _lower_move, lambda aval, kind: [aval])
+_fetch_p = _jaxprs.primitive("fetch", _lower_fetch, lambda aval: [aval])
 
 
 def fetch(value: jax.Array) -> jax.Array:
-    return _move_p.bind(value, kind="device")[0]
-
-
-def _store(value: jax.Array) -> jax.Array:
-    return _move_p.bind(value, kind="pinned_host")[0]
+    """`to_device` for code that is lowered on bare arrays, whose types name no memory."""
+    return _fetch_p.bind(value)[0]
 
 
 def _lowered_as(primitive: Primitive, overlaps: bool = False) -> Callable[[Operation], Operation]:
@@ -57,15 +53,20 @@ def _lowered_as(primitive: Primitive, overlaps: bool = False) -> Callable[[Opera
 
 def ask_for_overlap(ctx: Context) -> None:
     """Have the module compiled so that device work can run beside copies and host regions."""
-    option = platforms.named(lowering.platform_of(ctx)).overlap_option
-    if option:
-        wrappers.finish_with(_compiling_with(option))
+    platform = platforms.named(lowering.platform_of(ctx))
+    if platform.overlap_option:
+        wrappers.finish_with(_compiling_for_overlap(platform))
 
 
 @functools.cache
-def _compiling_with(option: str) -> Callable[[ir.Module], None]:
-    """The edit that sets `option`. It is cached, so that a module gets each such edit only once."""
-    return functools.partial(wrappers.compile_with, option)
+def _compiling_for_overlap(platform: platforms.Platform) -> Callable[[ir.Module], None]:
+    """The edit that sets the options. It is cached, so that a module gets it only once."""
+
+    def edit(module: ir.Module) -> None:
+        wrappers.compile_with(platform.overlap_option, module)
+        wrappers.compile_without(platform.pass_against_overlap, module)
+
+    return edit
 
 
 @_lowered_as(pieces.layer_p)
@@ -112,7 +113,7 @@ def _updated(array: jax.Array, *operands: jax.Array, update: Update) -> jax.Arra
         if update.is_scatter:
             old = fetch(lax.dynamic_slice(array, place, window, allow_negative_indices=False))
             new = lax.select(is_inside, update.combined(old, new), old)
-        array = lax.dynamic_update_slice(array, _store(new), place, allow_negative_indices=False)
+        array = lax.dynamic_update_slice(array, new, place, allow_negative_indices=False)
         return array, None
 
     windows = update.windows(operands[:count])

@@ -43,6 +43,7 @@ from placement._lower.callback import callback_p
 from placement._lower.compute_on import compute_on_p
 from placement._lower.devices import FLAG, Arrays, Shards
 from placement._passes.ir import HostSegment
+from placement._passes.streaming import pieces
 from placement._primitives.contents import contents
 from placement._primitives.definitions import inline_p, inlined
 
@@ -88,7 +89,7 @@ class _Survey:
         targets = {segment.target for segment in segments}
         raises_unsafely = any(target.either.raises_unsafely for target in targets)
         has_regions = raises_unsafely and any(map(_is_region, eqns))
-        has_copies = raises_unsafely and any(map(_jaxprs.is_transfer, eqns))
+        has_copies = raises_unsafely and any(map(_is_copy, eqns))
         has_background = any(eqn.params["half"] is not None for eqn in callbacks)
         is_unsafe = device_count > 1 or has_regions or has_copies or has_background
         may_raise = not is_unsafe and not any(t.either.ignores_exceptions for t in targets)
@@ -175,6 +176,13 @@ def read() -> jax.Array | None:
     if not context.is_staging():
         return None
     return read_p.bind()[0]
+
+
+def _is_copy(eqn: JaxprEqn) -> bool:
+    """Whether `eqn` copies data between the memories."""
+    if eqn.primitive is callback_p:
+        return bool(eqn.params["segment"].staged)
+    return _jaxprs.is_transfer(eqn) or eqn.primitive is pieces.update_p
 
 
 def _is_region(eqn: JaxprEqn) -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,6 +29,8 @@ def ask_for_those_needed(ctx: lowering.Context) -> None:
         if platform.is_accelerator:
             wrappers.finish_with(_put_barriers_after_fetches_in_branches)
             wrappers.finish_with(_fetch_mistyped_arguments)
+        if platform.detours_results:
+            wrappers.finish_with(_donate_to_later_regions)
     if platform.fails_on_equal_donations:
         wrappers.finish_with(_donate_once_for_equal_results)
 
@@ -229,6 +232,36 @@ def _donate_within_memories(module: ir.Module) -> None:
         if candidates:
             attrs[_ALIAS] = mlir.i32_attr(candidates.popleft())
     if strays:
+        _set_arguments(main, arguments)
+
+
+def _donate_to_later_regions(module: ir.Module) -> None:
+    """Write each result of a host region into a donated buffer that earlier work has done with.
+
+    A region cannot write over its own operand. Paired with that, a result waits in a buffer of its
+    own until the program ends. Now only the first region's results do, for each size of result.
+    """
+    symbols = ir.SymbolTable(module.operation)
+    main: Any = symbols["main"]
+    arguments = _attributes(main, "arg_attrs")
+    returned = _terminator(main.entry_block).operands
+    times = {step.operation: time for time, step in enumerate(main.entry_block.operations)}
+    pairs = collections.defaultdict(list)
+    for argument, attrs in zip(main.entry_block.arguments, arguments):
+        if _ALIAS not in attrs or not _is_in_host_memory(attrs):
+            continue
+        made = _call_result(returned[attrs[_ALIAS].value])
+        if made is not None and _is_on_host(made.owner):
+            size = math.prod(argument.type.shape), str(argument.type.element_type)
+            pairs[size].append((times[made.owner.operation], attrs))
+    for group in pairs.values():
+        group.sort(key=lambda pair: pair[0])
+        first_time, _ = group[0]
+        shift = sum(time == first_time for time, _ in group)
+        results = [attrs[_ALIAS] for _, attrs in group]
+        for (_, attrs), result in zip(group, results[shift:] + results[:shift]):
+            attrs[_ALIAS] = result
+    if pairs:
         _set_arguments(main, arguments)
 
 

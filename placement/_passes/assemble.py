@@ -12,14 +12,15 @@ from placement._compat import context, equations, tracing
 from placement._compat.tracing import Atom, Jaxpr
 from placement._errors import PlacementError
 from placement._passes import schedule
-from placement._passes.ir import Block, HostSegment, Route, Unit, eqns_of, segment_p
+from placement._passes.ir import Block, HostSegment, Route, Shardings, Unit, eqns_of, segment_p
+from placement._passes.streaming import staging
 from placement._primitives.definitions import python_call
 from placement._targets.precision import precision_on_host
 from placement._targets.target import Target
 
 
 def segments(
-    groups: Sequence[schedule.Group], results: Sequence[Atom], target: Target
+    groups: Sequence[schedule.Group], results: Sequence[Atom], target: Target, shardings: Shardings
 ) -> list[Unit]:
     """The units of a block with these `results`, in which all host work is in segments."""
     shared = _read_by_others(groups, results)
@@ -28,7 +29,7 @@ def segments(
         if group.route is None:
             units += group.units
         else:
-            units += _crossing(group.units, group.route, shared, target)
+            units += _crossing(group.units, group.route, shared, target, shardings)
     return units
 
 
@@ -75,7 +76,9 @@ def _read_by_others(groups: Sequence[schedule.Group], results: Sequence[Atom]) -
     return shared
 
 
-def _crossing(work: list[Unit], route: Route, shared: set[Var], target: Target) -> list[Unit]:
+def _crossing(
+    work: list[Unit], route: Route, shared: set[Var], target: Target, shardings: Shardings
+) -> list[Unit]:
     """A segment, between the device equations that hand its operands and results over."""
     eqns = eqns_of(work)
     before = _passed_through(eqns, shared)
@@ -83,9 +86,13 @@ def _crossing(work: list[Unit], route: Route, shared: set[Var], target: Target) 
     passed = {var for eqn in before for var in eqn.outvars}
     outvars = [v for eqn in eqns for v in eqn.outvars if v in shared and v not in passed]
     body, invars = _host_program(eqns, outvars, offloaded=route == "compute_on")
+    staged: dict[Var, int] = {}
     if route == "callback":
+        if target.streaming.copies_windows:
+            staged = staging.axes(invars, shardings, work[0].scope.devices)
         # A callback reads and writes device memory only, so other values take a transfer.
-        stored = (var for var in (*invars, *outvars) if _jaxprs.in_host_memory(var.aval))
+        whole = [var for var in (*invars, *outvars) if var not in staged]
+        stored = (var for var in whole if _jaxprs.in_host_memory(var.aval))
         copies = {var: _jaxprs.on_device(var) for var in stored}
         before += [equations.transfer(v, copies[v], eqns[0]) for v in invars if v in copies]
         after += [equations.transfer(copies[v], v, eqns[0]) for v in outvars if v in copies]
@@ -102,6 +109,7 @@ def _crossing(work: list[Unit], route: Route, shared: set[Var], target: Target) 
         outvars=outvars,
         body=body,
         units=work,
+        staged={invars.index(var): axis for var, axis in staged.items()},
     )
     steps = [*before, *after]
     if outvars or body.effects:

@@ -252,6 +252,8 @@ class HostSegment:
         body: The jaxpr from `invars` to `outvars`. It has no marks or shardings, and it holds its
             own constants.
         units: The units that were fused into it. Those without `host` are glue.
+        staged: For each operand that a callback takes from host memory in pieces, its index and the
+            axis along which it is cut.
     """
 
     name: str
@@ -263,6 +265,7 @@ class HostSegment:
     outvars: Sequence[Var]
     body: Jaxpr
     units: Sequence[Unit]
+    staged: Mapping[int, int]
 
     @property
     def work(self) -> Sequence[JaxprEqn]:

@@ -16,7 +16,16 @@ from placement._compat.tracing import Atom, Jaxpr
 from placement._passes import assemble, loops, overlap, packing, routes, schedule, sides
 from placement._passes.inline import Inliner, WorkFinder
 from placement._passes.ir import Block, Scope, Shardings, Unit, passed_in
-from placement._passes.streaming import chain, parts, pipeline, results, rows, stacks
+from placement._passes.streaming import (
+    chain,
+    order,
+    parts,
+    pipeline,
+    results,
+    rows,
+    stacks,
+    staging,
+)
 from placement._primitives.definitions import region_p
 from placement._targets.target import Target
 
@@ -133,13 +142,17 @@ class Passes:
     def _assembled(self, block: Block, is_returned: bool = False) -> Block:
         """Assemble a block. With `is_returned`, its results are those of the whole program."""
         block = assemble.without_dead_work(block)
+        if self._target.streaming.copies_windows:
+            block = order.writes_after_reads(block)
+            block = staging.without_fetches(block, self._shardings)
+            block = assemble.without_dead_work(block)
         groups = schedule.schedule(block, self._target)
         if self._target.streaming.detours_results:
             split = results.in_parts(block, groups, self._target, is_returned, self._donates)
             if split is not None:
                 block = assemble.without_dead_work(self._chained(split))
                 groups = schedule.schedule(block, self._target)
-        units = assemble.segments(groups, block.outvars, self._target)
+        units = assemble.segments(groups, block.outvars, self._target, self._shardings)
         units = [self._with_assembled_blocks(unit) for unit in units]
         return overlap.overlapped(block.with_units(units))
 

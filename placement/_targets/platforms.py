@@ -56,6 +56,8 @@ class Platform:
     miscompiles_host_code: bool = False
     # The compiler option without which no device work runs beside a host region or a copy.
     overlap_option: str = ""
+    # The pass that then holds large copies back until the work that they should run beside is over.
+    pass_against_overlap: str = ""
 
     # It copies any window of an array in host memory, in place and beside its other work.
     copies_windows: bool = False
@@ -117,6 +119,7 @@ CUDA = dataclasses.replace(
     needs_plain_operands=True,
     miscompiles_host_code=True,
     overlap_option="xla_gpu_enable_latency_hiding_scheduler",
+    pass_against_overlap="scheduler-memory-fencing",
     copies_windows=True,
     detours_results=True,
 )

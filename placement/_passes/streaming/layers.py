@@ -65,7 +65,7 @@ def by_layer(
     if not inside:
         return part
     later = {*wanted, *inputs_of(after)}
-    return [*before, *_Loop(inside, count, later, spent).units(), *after]
+    return [*before, *_Loop(inside, count, later, spent, platform).units(), *after]
 
 
 def _values(eqns: Sequence[JaxprEqn]) -> list[Atom]:
@@ -181,8 +181,16 @@ class _Loop:
         spent: The inputs that no later work reads, which results may be written over.
     """
 
-    def __init__(self, work: list[Unit], count: int, later: set[Var], spent: Sequence[Var]) -> None:
+    def __init__(
+        self,
+        work: list[Unit],
+        count: int,
+        later: set[Var],
+        spent: Sequence[Var],
+        platform: Platform,
+    ) -> None:
         eqns = eqns_of(work)
+        self._platform = platform
         self._work = work
         self._count = count
         self._scope = _scope_of_loop(work)
@@ -239,7 +247,10 @@ class _Loop:
 
         written = []
         for stack, var in zip(kept, self._reused):
-            value = self._result(layer, var, squeezed=False)
+            if self._platform.copies_windows:
+                value = layer.read(self._stores.get(var, var), True)
+            else:
+                value = self._result(layer, var, squeezed=False)
             written.append(with_layer_p.bind(stack, value, index))
         carry = (index + 1, written)
         results = [self._result(layer, var, var not in self._partial) for var in self._stacked]

@@ -2,6 +2,10 @@
 
 Unlike JAX's own operations, they take such an array together with indices in device memory. An
 index that is out of bounds means the nearest one inside. `_lower/copies.py` lowers them.
+
+On CUDA, a write into an array that is in host memory already takes its values from device memory,
+with no store before it. That compiler follows each store to its fetches, and if it reaches one
+fetch twice, it moves the work after that fetch to the host.
 """
 
 import numpy as np

@@ -271,19 +271,14 @@ class _Pipeline:
         empty, whole, updated, almost = _jaxprs.fresh([result] * 4)
         blank, previous, last = _jaxprs.fresh([value] * 3)
 
-        def written(stack: Var, source: Var, index: Atom, new: Var) -> list[Unit]:
-            (step,) = _jaxprs.fresh([stored])
-            write = equations.make(pieces.with_step_p, [stack, step, index], [new], move)
-            return [
-                Unit((move.replace([source], [step]),), store.scope),
-                Unit((write,), store.scope),
-            ]
-
         for var in (empty, blank):
             self._before.append(self._unit(store.scope, pieces.blank_p, [], var, aval=var.aval))
-        writing = written(whole, previous, self._index(-1), updated)
-        self._first += [unit.noting(BEHIND) for unit in writing]
-        self._after += written(almost, last, self._constant_index(self._scan.length - 1), result)
+        operands = [whole, stored, self._index(-1)]
+        storing = dataclasses.replace(store, eqns=(move.replace([previous]),))
+        self._first.append(storing.noting(BEHIND))
+        self._first.append(self._unit(store.scope, pieces.with_step_p, operands, updated))
+        operands = [almost, last, self._constant_index(self._scan.length - 1)]
+        self._after.append(self._unit(store.scope, pieces.with_step_p, operands, result))
         self._carry.append(_Carried(empty, whole, updated, almost))
         self._carry.append(_Carried(blank, previous, value, last))
         self._replaced[store] = []

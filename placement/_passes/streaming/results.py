@@ -4,10 +4,12 @@ On CUDA a result of a host region goes straight to host memory only if the progr
 nothing else reads it. Any other passes through the device, whole. And a result cannot be written
 over an operand, so one that takes the place of a donated argument needs a buffer of its own first.
 
-So such a segment runs in parts, which share one such buffer. A part runs by layer if its results
-pass through the device anyway, or if its buffer would be a large share of all results.
+So such a segment runs in parts. Each part writes into the donated buffers of the one before it that
+has results of the same size, so only the first of each size needs such a buffer. A part runs by
+layer if its results pass through the device anyway, or if those buffers would be too large.
 """
 
+import collections
 import dataclasses
 from collections.abc import Collection, Sequence
 
@@ -20,6 +22,7 @@ from placement._passes.schedule import Group
 from placement._passes.streaming import limits, parts
 from placement._targets.target import Target
 
+# The buffers for results that wait may have this share of all results.
 _LARGEST_SHARE = 1 / 3
 
 
@@ -78,21 +81,36 @@ def _streamed(
     region = Block((), outputs, _one_unit_each(work, outputs))
     units = parts.in_phases(region, limits.LARGE_VALUE, leaving=set())
 
-    stored_by: dict[Part | None, list[Var]] = {}
-    stored = _large_in_host_memory([var for unit in units for var in unit.outputs])
-    for unit in units:
-        stored_by.setdefault(unit.part, []).extend(var for var in unit.outputs if var in stored)
-    most = _LARGEST_SHARE * _jaxprs.total_bytes(stored)
-    read_again = {var for unit in units for var in unit.inputs}
-
+    whole = _parts_to_leave_whole(units, returned)
     labelled = []
     for unit in units:
-        values = stored_by[unit.part]
-        stays = all(var in returned and var not in read_again for var in values)
-        if unit.part and stays and _jaxprs.total_bytes(values) <= most:
+        if unit.part is not None and unit.part in whole:
             unit = dataclasses.replace(unit, part=dataclasses.replace(unit.part, is_whole=True))
         labelled.append(unit)
     return routes.join(labelled, target)
+
+
+def _parts_to_leave_whole(units: Sequence[Unit], returned: Collection[Var]) -> set[Part]:
+    stored: dict[Part, list[Var]] = collections.defaultdict(list)
+    for unit in units:
+        if unit.part is not None:
+            stored[unit.part] += _large_in_host_memory(unit.outputs)
+    whole = {part for part, values in stored.items() if not values}
+    if units[0].scope.devices > 1:
+        return whole  # There the compiler pairs the donated buffers with the results.
+
+    read = {var for unit in units for var in unit.inputs}
+    by_size: dict[tuple[int, ...], list[Part]] = collections.defaultdict(list)
+    for part, values in stored.items():
+        if values and all(var in returned and var not in read for var in values):
+            by_size[tuple(_jaxprs.nbytes(var.aval) for var in values)].append(part)
+    room = _LARGEST_SHARE * sum(map(_jaxprs.total_bytes, stored.values()))
+    # A buffer that more parts share saves more.
+    for sizes in sorted(by_size, key=lambda sizes: len(by_size[sizes]), reverse=True):
+        if sum(sizes) <= room:
+            room -= sum(sizes)
+            whole.update(by_size[sizes])
+    return whole
 
 
 def _one_unit_each(work: Sequence[Unit], outputs: Sequence[Var]) -> list[Unit]:
