@@ -101,6 +101,15 @@ def bind_traced(
         origin: How JAX's errors should describe the function.
         **params: The primitive's own parameter.
     """
+    jaxpr, skeleton = trace_body(fun, arrays, origin, params)
+    outs, jaxpr = bind_body(primitive, jaxpr, arrays, params)
+    return skeleton.fill(outs), jaxpr
+
+
+def trace_body(
+    fun: Callable[..., Any], arrays: Sequence[Any], origin: DebugInfo, params: dict[str, object]
+) -> tuple[Jaxpr, _pytrees.Skeleton]:
+    """The first half of `bind_traced`. Returns the body, and its result without the arrays."""
     skeletons = []
 
     def flat(*args: Any) -> list[Any]:
@@ -110,9 +119,15 @@ def bind_traced(
 
     with refusals.Explaining(params):
         jaxpr = tracing.trace(flat, [jax.typeof(array) for array in arrays], origin)
+    return jaxpr, skeletons[0]
+
+
+def bind_body(
+    primitive: Primitive, jaxpr: Jaxpr, arrays: Sequence[Any], params: dict[str, object]
+) -> tuple[Sequence[Any], Jaxpr]:
+    """The second half of `bind_traced`. Returns the arrays of the result, and the body as bound."""
     jaxpr, closed_over = tracing.lift_consts(jaxpr, _must_be_operand)
-    outs = primitive.bind(*closed_over, *arrays, call_jaxpr=jaxpr, **params)
-    return skeletons[0].fill(outs), jaxpr
+    return primitive.bind(*closed_over, *arrays, call_jaxpr=jaxpr, **params), jaxpr
 
 
 def _must_be_operand(value: object) -> bool:
