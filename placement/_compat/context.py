@@ -74,6 +74,16 @@ def is_staging() -> bool:
     return False
 
 
+def enclosing_traces() -> list[Any]:
+    """The current trace and those around it."""
+    found = []
+    trace = find_top_trace(())
+    while trace is not None:
+        found.append(trace)
+        trace = getattr(trace, "parent_trace", None)
+    return found
+
+
 def is_untransformed() -> bool:
     """Whether operations simply run: outside every transformation, and outside Python bodies."""
     return find_top_trace(()) is EVAL_TRACE

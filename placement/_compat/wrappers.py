@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import jax
+import jax.core
 import numpy as np
 from jax.extend.core import JaxprEqn, Primitive, Var, jaxprs_in_params
 from jax.extend.core.primitives import reduce_p, scan_p, while_p
@@ -24,7 +25,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import ad
 from jax.interpreters import partial_eval as pe
 
-from placement._compat import effects, equations, hooks, releases
+from placement._compat import arrays, context, effects, equations, hooks, releases
 from placement._compat.context import Function
 from placement._compat.search import Search
 from placement._compat.tracing import Jaxpr, is_key, with_eqns
@@ -46,6 +47,8 @@ _TOKENS.names("dispatch", "RuntimeTokenSet.get_token_input")
 
 _WIDTHS = hooks.Group("`x64=True`")
 _WIDTHS.names("dtypes", "canonicalize_value")
+
+_core = arrays.TYPES.names("core", "pytype_aval_mappings Tracer._trace")
 
 _OPTIONS = hooks.Group("A `compute_on` segment on CUDA in the background, or in a branch,")
 _OPTIONS.names("interpreters.pxla", "create_compile_options")
@@ -345,6 +348,45 @@ def in_64_bits() -> Iterator[None]:
             yield
     finally:
         _views.reset(outer)
+
+
+# While this thread traces a marked function as if its closure were fetched, the traces around it.
+_outer_traces: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar(
+    "placement outer traces", default=None
+)
+
+
+def _type_as_fetched(original: Function, value: Any) -> Any:
+    aval = original(value)
+    outer = _outer_traces.get()
+    if outer is None or getattr(aval, "memory_space", None) != jax.memory.Space.Host:
+        return aval
+    if isinstance(value, jax.core.Tracer) and not any(value._trace is trace for trace in outer):
+        return aval  # The function has put this value in host memory itself.
+    return aval.update(memory_space=jax.memory.Space.Device)
+
+
+@once
+def _retype_closures() -> None:
+    arrays.TYPES.require()
+    table = _core.pytype_aval_mappings
+    for cls in list(table):
+        if issubclass(cls, (jax.Array, jax.core.Tracer)):
+            table[cls] = functools.partial(_type_as_fetched, table[cls])
+
+
+@contextlib.contextmanager
+def closures_as_fetched() -> Iterator[None]:
+    """Give the arrays in host memory that exist already the types of device arrays.
+
+    A function can reach them in any way, and JAX refuses them before any rule of a trace is asked.
+    """
+    _retype_closures()
+    outer = _outer_traces.set(context.enclosing_traces())
+    try:
+        yield
+    finally:
+        _outer_traces.reset(outer)
 
 
 # Attributes of a module, which name an option of the compiler to turn on and a pass to skip.
