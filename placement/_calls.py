@@ -18,7 +18,7 @@ import jax
 import jax.core
 import numpy as np
 
-from placement import _pytrees
+from placement import _arguments, _pytrees
 from placement._compat import context, dispatch, effects, tracing, transforms
 from placement._host import pending, programs, queues
 from placement._host.bodies import Body
@@ -82,12 +82,15 @@ class Calls:
 
         self._traces = traces
         self.forms = Forms(user_fun, staged, program, options, traces)
-        self._dispatching = dispatch.with_own_cache(self.forms.plain, self.forms.choose)
+        self._dispatching = dispatch.with_own_cache(
+            self.forms.plain, self.forms.prepare, self.forms.choose
+        )
         self.entry: Function = self._dispatching
 
     def clear(self) -> None:
         dispatch.clear_own_cache(self._dispatching)
         self.entry = self._dispatching
+        self.forms.called.cache_clear()
         self.forms.with_last_result.cache_clear()
         self.forms.plain.clear_cache()  # pyright: ignore[reportAttributeAccessIssue]
 
@@ -98,6 +101,9 @@ class Forms:
     Attributes:
         plain: The form that JAX sees, which is also the one that is traced and lowered.
         with_last_result: Gives the form for `with_flag` or for `with_hidden_effects`.
+        settle: Gives the arguments that any form is traced for, in place of those given.
+        prepare: `settle`, for a call that misses a dispatch cache.
+        called: Gives one of the forms behind such a cache. That for `None` is the plain one.
     """
 
     def __init__(
@@ -113,6 +119,11 @@ class Forms:
         self.plain = jax.jit(user_fun.dress(staged), **options)
         self.with_last_result = functools.cache(
             functools.partial(_with_last_result, staged, user_fun, options)
+        )
+        self.settle = functools.partial(_settled, self.plain, options)
+        self.prepare = functools.partial(_prepared, self.settle)
+        self.called = functools.cache(
+            functools.partial(_called, self.plain, self.with_last_result, self.prepare)
         )
 
     @functools.cached_property
@@ -143,14 +154,14 @@ class Forms:
         is_untransformed = context.is_untransformed()
         if not is_untransformed:
             if context.is_staging():
-                return self.plain(*args, **kwargs)  # Nothing runs yet.
+                return self.called(None)(*args, **kwargs)  # Nothing runs yet.
             context.EAGER_TRACERS.require()
         if self._needs_flag:
-            awaits, form = "flag", self.with_last_result(with_flag)
+            awaits, form = "flag", self.called(with_flag)
         elif self._traces.have_effects and is_untransformed and _can_hide_effects():
-            awaits, form = "marker", self.with_last_result(with_hidden_effects)
+            awaits, form = "marker", self.called(with_hidden_effects)
         else:
-            awaits, form = "results", self.plain
+            awaits, form = "results", self.called(None)
         return self._program.runtime.call(awaits, form, args, kwargs, self._holds_python)
 
     def _call_without_waiting(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -160,11 +171,35 @@ class Forms:
         """Of a call that has been dispatched, so that its own trace is among the known ones."""
         if "traced" not in self._traces.kinds or jax.config.jax_disable_jit:
             return True
+        args, kwargs = self.settle((tuple(args), kwargs), runs=False)
         return self._kind_of(args, kwargs) != "traced"
 
     def _kind_of(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Kind:
         """It traces the function if need be, and the call then finds that trace."""
         return _kind(contents(self.plain.trace(*args, **kwargs).jaxpr))
+
+
+def _settled(
+    plain: Any, options: dict[str, Any], given: dispatch.Arguments, runs: bool
+) -> dispatch.Arguments:
+    if jax.config.jax_disable_jit:
+        return given
+    # With `in_shardings`, JAX compiles the same program for free and for committed arrays.
+    commit = "in_shardings" not in options
+    return _arguments.for_jit(plain.trace, given, commit=commit, runs=runs)
+
+
+def _prepared(settle: Function, given: dispatch.Arguments) -> tuple[dispatch.Arguments, bool]:
+    settled = settle(given, runs=True)
+    return settled, settled is given or not _arguments.needs_copies(given)
+
+
+def _called(
+    plain: Function, with_last_result: Function, prepare: dispatch.Prepare, around: Function | None
+) -> Function:
+    if around is None:
+        return dispatch.with_own_cache(plain, prepare)
+    return dispatch.with_own_cache(with_last_result(around), prepare)
 
 
 def _kind(inside: Contents) -> Kind:

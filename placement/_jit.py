@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, ov
 import jax
 import jax.core
 
-from placement import _memory
+from placement import _shapes
 from placement._calls import Calls
 from placement._plan import Plan, planning
 from placement._primitives.definitions import Program
@@ -64,7 +64,7 @@ class Jitted(Generic[P, R]):
 
     def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """As for `jax.jit`."""
-        args, kwargs = _memory.typed_by_memory((args, kwargs))
+        args, kwargs = self._calls.forms.settle((args, kwargs), runs=False)
         return self._jitted.trace(*args, **kwargs)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
@@ -72,8 +72,12 @@ class Jitted(Generic[P, R]):
         return self.trace(*args, **kwargs).lower()
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
-        """As for `jax.jit`."""
-        return self._jitted.eval_shape(*args, **kwargs)
+        """As for `jax.jit`. If a result is in host memory, each shape has its sharding.
+
+        So a checkpoint can be restored into the shapes. Where the compiler chooses the shardings,
+        as on a mesh with automatic axes, this compiles the function to learn them.
+        """
+        return _shapes.of_results(self.trace(*args, **kwargs))
 
     def clear_cache(self) -> None:
         """As for `jax.jit`."""

@@ -6,7 +6,7 @@ import jax
 import jax.core
 
 from placement import _jaxprs, _source
-from placement._compat import context, tracing
+from placement._compat import arrays, context, tracing
 from placement._errors import PlacementError
 from placement._pytrees import is_array
 
@@ -66,29 +66,42 @@ def _move(leaf: Any, space: Any, mesh: Any) -> Any:
         # The type of a key does not say which memory it is in.
         with jax.ensure_compile_time_eval():
             return tracing.map_words(lambda words: _move(words, space, mesh), leaf)
-    if isinstance(leaf, jax.Array) and jax.typeof(leaf).memory_space == space:
-        return leaf
     return _move_concrete(leaf, space, mesh)
 
 
 def _move_concrete(leaf: Any, space: Any, mesh: Any) -> Any:
-    """Move a NumPy value, or a JAX array that is in another memory than `space`."""
+    """Move a NumPy value or a concrete JAX array."""
     kind = _memory_kind(space)
+    if context.is_staging():
+        return _move_constant(arrays.truly_typed(leaf), space)
+    if arrays.memory_kind(leaf) == kind:
+        return arrays.truly_typed(leaf)
     is_free = not isinstance(leaf, jax.Array) or not leaf.committed
     if is_free and isinstance(mesh, jax.sharding.Mesh):
         return jax.device_put(leaf, jax.NamedSharding(mesh, jax.P(), memory_kind=kind))
-    if not isinstance(leaf, jax.Array) and space == Space.Host and not context.is_staging():
+    if not isinstance(leaf, jax.Array) and space == Space.Host:
         # A NumPy array goes straight to host memory, since it may be too large for the device.
-        device = jax.sharding.make_single_device_sharding(_default_device(), memory_kind=kind)
+        device = jax.sharding.make_single_device_sharding(default_device(), memory_kind=kind)
         return jax.device_put(leaf, device)
     if not isinstance(leaf, jax.Array):
+        return jax.device_put(leaf)
+    # A move to a sharding compiles nothing, and can read unpinned memory. But the CPU client
+    # refuses it for a result that a program has left in pinned memory.
+    if leaf.is_fully_addressable and arrays.memory_kind(leaf) != arrays.PINNED:
+        return jax.device_put(leaf, leaf.sharding.with_memory_kind(kind))
+    return jax.device_put(arrays.truly_typed(leaf), space)
+
+
+def _move_constant(leaf: Any, space: Any) -> Any:
+    """Move a concrete value under a jit. A constant is in device memory, whatever its type."""
+    if not isinstance(leaf, jax.Array):
         leaf = jax.device_put(leaf)
-    if jax.typeof(leaf).memory_space == space:
+    if space == Space.Device and jax.typeof(leaf).memory_space == space:
         return leaf
     return jax.device_put(leaf, space)
 
 
-def _default_device() -> tracing.Device:
+def default_device() -> tracing.Device:
     chosen = jax.default_device.value
     if isinstance(chosen, tracing.Device):
         return chosen
@@ -101,48 +114,14 @@ def _moved_shape(shape: jax.ShapeDtypeStruct, kind: str, mesh: Any) -> jax.Shape
         if kind == "device" and not _jaxprs.in_host_memory(jax.typeof(shape)):
             return shape
         if mesh is None:
-            mesh = jax.sharding.Mesh([_default_device()], ("device",))
-        sharding = jax.NamedSharding(mesh, jax.P())
+            sharding = jax.sharding.make_single_device_sharding(default_device())
+        else:
+            sharding = jax.NamedSharding(mesh, jax.P())
     moved = sharding.with_memory_kind(kind)
     if moved.memory_kind != kind and isinstance(sharding, jax.NamedSharding):
         # A sharding on some compile-only devices loses its memory kind. An abstract mesh keeps it.
         moved = jax.NamedSharding(sharding.mesh.abstract_mesh, sharding.spec, memory_kind=kind)
-    return typed_by_memory(_with_sharding(shape, moved))
-
-
-def _with_sharding(
-    shape: jax.ShapeDtypeStruct, sharding: jax.sharding.Sharding
-) -> jax.ShapeDtypeStruct:
-    # `shape.update` would keep the memory space that `jax.eval_shape` has recorded.
-    return jax.ShapeDtypeStruct(
-        shape.shape, shape.dtype, sharding=sharding, weak_type=shape.weak_type
-    )
-
-
-def typed_by_memory(arguments: Tree) -> Tree:
-    """`arguments`, with each shape in host memory in a form that JAX traces as such.
-
-    JAX reads the memory kind of a `ShapeDtypeStruct` only from a `NamedSharding`.
-    """
-
-    def is_mistyped(leaf: object) -> bool:
-        if not isinstance(leaf, jax.ShapeDtypeStruct) or leaf.sharding is None:
-            return False
-        return (
-            leaf.sharding.memory_kind == "pinned_host"
-            and jax.typeof(leaf).memory_space != Space.Host
-        )
-
-    def retyped(leaf: Any) -> Any:
-        if not is_mistyped(leaf) or leaf.sharding.num_devices > 1:
-            return leaf
-        mesh = jax.sharding.Mesh(list(leaf.sharding.device_set), ("device",))
-        return _with_sharding(leaf, jax.NamedSharding(mesh, jax.P(), memory_kind="pinned_host"))
-
-    # Without such a shape, static arguments stay the very objects that they were.
-    if any(map(is_mistyped, jax.tree.leaves(arguments))):
-        return jax.tree.map(retyped, arguments)
-    return arguments
+    return arrays.shape_on(shape, moved)
 
 
 def to_host(tree: Tree) -> Tree:

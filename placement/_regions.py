@@ -10,13 +10,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from placement import _memory, _pytrees, _source, _x64
-from placement._compat import context, tracing
+from placement import _arguments, _closures, _memory, _pytrees, _source, _x64
+from placement._compat import context, tracing, wrappers
 from placement._errors import OptionValueError, PlacementError
 from placement._host import clients
-from placement._primitives.definitions import Mark, bind_traced, region_p
+from placement._primitives.definitions import Mark, bind_body, region_p, trace_body
 from placement._targets import platforms
 from placement._user_function import UserFunction
+
+Traced = tuple[tracing.Jaxpr, _pytrees.Skeleton]
 
 _NEEDS_VALUES = (
     jax.errors.TracerArrayConversionError,
@@ -96,15 +98,48 @@ def _needs_concrete_values(user_fun: UserFunction, error: Exception) -> Placemen
 def _as_region(
     body: Callable[..., Any], arrays: list[Any], user_fun: UserFunction, mark: Mark
 ) -> Any:
-    try:
-        return bind_traced(region_p, body, arrays, user_fun.origin, mark=mark)[0]
-    except ValueError as error:
-        if mark.side == "device" or not tracing.is_memory_mismatch(error):
-            raise
+    params: dict[str, object] = {"mark": mark}
+    arrays = _arguments.settled(arrays)
+
+    def trace(fun: Callable[..., Any]) -> Traced:
+        return trace_body(fun, arrays, user_fun.origin, params)
+
+    if mark.side == "device":
+        jaxpr, skeleton = _traced_for_device(trace, body)
+    else:
+        jaxpr, skeleton = _traced_for_host(trace, body)
+    jaxpr, stored = _closures.as_arguments(jaxpr)
+    return skeleton.fill(bind_body(region_p, jaxpr, [*stored, *arrays], params)[0])
+
+
+def _traced_for_device(trace: Callable[..., Traced], body: Callable[..., Any]) -> Traced:
+    plain = _unless_memories_clash(trace, body)
+    if plain is not None and not _closures.is_used_unfetched(plain[0]):
+        return plain
+    with wrappers.closures_as_fetched():
+        if plain is None:
+            return trace(body)
+        return _unless_memories_clash(trace, body) or plain
+
+
+def _traced_for_host(trace: Callable[..., Traced], body: Callable[..., Any]) -> Traced:
     # Code that was written for `compute_on` moves its other operands to host memory, to match
-    # the arguments that are there. So trace it again, and leave those arguments in host memory.
-    as_given = functools.partial(body, fetches=False)
-    return bind_traced(region_p, as_given, arrays, user_fun.origin, mark=mark)[0]
+    # the arguments that are there. So the second try leaves those arguments in host memory.
+    for fun in (body, functools.partial(body, fetches=False)):
+        traced = _unless_memories_clash(trace, fun)
+        if traced is not None:
+            return traced
+    with wrappers.closures_as_fetched():
+        return trace(body)
+
+
+def _unless_memories_clash(trace: Callable[..., Traced], fun: Callable[..., Any]) -> Traced | None:
+    try:
+        return trace(fun)
+    except (TypeError, ValueError) as error:
+        if not tracing.names_host_memory(error):
+            raise
+    return None
 
 
 def _crosses(leaf: object) -> bool:

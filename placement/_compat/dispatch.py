@@ -18,25 +18,36 @@ _jaxlib = _CACHE.names("lib._jax", "pjit")
 _pxla = _CACHE.names("interpreters.pxla", "JitGlobalCppCacheKeys cc_shard_arg")
 _trees = _CACHE.names("tree_util", "dispatch_registry")
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# Gives the arguments to use in place of those given, and whether later calls may do without it.
+Prepare = Callable[[Arguments], tuple[Arguments, bool]]
 
-def with_own_cache(jitted: Any, choose: Callable[..., Function | None]) -> Function:
+
+def with_own_cache(
+    jitted: Any, prepare: Prepare, choose: Callable[..., Function | None] | None = None
+) -> Function:
     """A function that calls `jitted`, with no Python frame in a cached call.
 
     A wrapper in Python would make a small call about 15% slower. So this is a second dispatch cache
     of JAX's own kind, and `choose(*args, **kwargs)` is called only when that cache misses. If
     `choose` returns `None`, the call goes to `jitted` and is cached. If it returns a function, that
     function is called in place of `jitted`, and `choose` is asked again next time.
+
+    A miss calls `prepare` first. The cache goes by the shardings of arrays and not by their types,
+    so a hit runs the program that was compiled for the prepared arguments.
     """
 
     def always_asking(*args: Any, **kwargs: Any) -> Any:
-        chosen = choose(*args, **kwargs) or jitted
-        return chosen(*args, **kwargs)
+        (args, kwargs), _ = prepare((args, kwargs))
+        instead = choose and choose(*args, **kwargs)
+        return (instead or jitted)(*args, **kwargs)
 
     def miss(*args: Any, **kwargs: Any) -> Any:
-        instead = choose(*args, **kwargs)
-        if instead is None:
+        (args, kwargs), may_cache = prepare((args, kwargs))
+        instead = choose and choose(*args, **kwargs)
+        if instead is None and may_cache:
             return jitted._cache_miss(*args, **kwargs)
-        return instead(*args, **kwargs), None, False
+        return (instead or jitted)(*args, **kwargs), None, False
 
     if _CACHE.missing:
         return always_asking

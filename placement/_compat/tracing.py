@@ -15,6 +15,7 @@ from jax.interpreters import ad
 from jax.interpreters import partial_eval as pe
 
 from placement._compat import effects, hooks, releases
+from placement._errors import PlacementError
 
 if TYPE_CHECKING:
     # JAX exports these classes as variables, which a type checker cannot use.
@@ -213,9 +214,9 @@ def is_wide(aval: AbstractValue) -> bool:
     return is_array(aval) and aval.dtype in _WIDE
 
 
-def is_memory_mismatch(error: ValueError) -> bool:
-    """Whether JAX raised `error` because the operands of an operation are in two memories."""
-    return "memory_space of all inputs" in str(error)
+def names_host_memory(error: Exception) -> bool:
+    """Whether `error` is JAX's refusal of some types, of which one is in host memory."""
+    return not isinstance(error, PlacementError) and "<host>" in str(error)
 
 
 def stored(value: Any) -> np.ndarray:
@@ -331,9 +332,15 @@ class AsLowered:
                 self.shardings.append(argument.sharding)
 
     def device_count(self) -> int:
-        meshes = [self._params["ctx_mesh"], jax.sharding.get_abstract_mesh()]
+        meshes = [jax.sharding.get_abstract_mesh()]
         meshes += [var.aval.sharding.mesh for var in self.jaxpr.invars if is_array(var.aval)]
-        shardings = [*self.shardings, *self._params["out_shardings"]]
-        shardings += [s for s, _ in _dispatch.get_intermediate_shardings(opened(self.jaxpr))]
-        counts = [s.num_devices for s in shardings if isinstance(s, jax.sharding.Sharding)]
+        counts = [sharding.num_devices for sharding in self.all_shardings()]
         return max([1, *counts, *(mesh.size for mesh in meshes if not mesh.empty)])
+
+    def all_shardings(self) -> list[jax.sharding.Sharding]:
+        """Those of the arguments, the results, the values between and the mesh that is set."""
+        found = [*self.shardings, *self._params["out_shardings"]]
+        found += [s for s, _ in _dispatch.get_intermediate_shardings(opened(self.jaxpr))]
+        if not self._params["ctx_mesh"].empty:
+            found.append(jax.NamedSharding(self._params["ctx_mesh"], jax.P()))
+        return [sharding for sharding in found if isinstance(sharding, jax.sharding.Sharding)]

@@ -1,5 +1,6 @@
 """`placement.plan`: trace a function, and partition it as lowering would."""
 
+import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import jax
 import jax.extend.backend
 from jax.extend.core import JaxprEqn
 
-from placement import _jaxprs, _memory, _pytrees
+from placement import _arguments, _jaxprs, _pytrees
 from placement._compat import equations, lowering, tracing
 from placement._compat.tracing import Jaxpr
 from placement._errors import PlacementError
@@ -62,14 +63,16 @@ def plan(fun: Callable[..., Any], *, target: Name | None = None) -> Callable[...
                 traced = fun.trace(*bound, *args, **kwargs)
                 is_ours = hasattr(type(fun), "plan")
                 return _plan_of(traced, user_fun.name, target, plain_jit=not is_ours)
-            return _plan_of(_trace(fun, (args, kwargs)), user_fun.name, target, plain_jit=False)
+            trace = functools.partial(_trace, fun)
+            args, kwargs = _arguments.for_jit(trace, (args, kwargs), commit=False, runs=False)
+            return _plan_of(trace(*args, **kwargs), user_fun.name, target, plain_jit=False)
 
     return planned
 
 
-def _trace(fun: Callable[..., Any], arguments: Any) -> jax.stages.Traced:
+def _trace(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
     """Trace `fun`. Python numbers are traced too, as under `jit`, unless it needs their values."""
-    found, tree = jax.tree.flatten(_memory.typed_by_memory(arguments))
+    found, tree = jax.tree.flatten((args, kwargs))
 
     def attempt(kinds: tuple[type, ...]) -> jax.stages.Traced:
         dynamic = {
