@@ -75,6 +75,10 @@ def for_jit(trace: Callable[..., Any], given: Arguments, *, commit: bool, runs: 
         runs: As for `settled`.
     """
     leaves, tree = jax.tree.flatten(given)
+    # Each call of a program with effects gets here, since JAX never caches its dispatch.
+    others = [leaf for leaf in leaves if not arrays.is_plainly_on_device(leaf)]
+    if not any(map(arrays.memory_kind, others)):
+        return given
     new = settled(leaves, commit=commit, runs=runs)
     changed = [(old, leaf) for old, leaf in zip(leaves, new) if leaf is not old]
     if not changed:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.core
 
-from placement._compat import hooks, tracing
+from placement._compat import context, hooks, tracing
 
 Space = jax.memory.Space
 PINNED, UNPINNED = "pinned_host", "unpinned_host"
@@ -58,6 +58,13 @@ def memory_kind(leaf: Any) -> str | None:
     if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, (jax.Array, jax.ShapeDtypeStruct)):
         return None
     return getattr(leaf.sharding, "memory_kind", None)
+
+
+def is_plainly_on_device(leaf: Any) -> bool:
+    """A quick test for a concrete array that is in device memory, and has that type."""
+    if type(leaf) is not context.Array:
+        return False
+    return leaf.sharding.memory_kind == "device" and leaf.aval.memory_space is Space.Device
 
 
 def is_stored(leaf: Any) -> bool:
