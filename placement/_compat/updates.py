@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from placement._compat.tracing import array_type
+from placement._compat.tracing import Atom, array_type
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +35,13 @@ class Update:
         return array_type(self.eqn.invars[0]).shape
 
     @property
+    def values(self) -> Atom:
+        """The operand with the values of all its windows."""
+        if self.is_scatter:
+            return self.eqn.invars[2]
+        return self.eqn.invars[1]
+
+    @property
     def count(self) -> int:
         """How many windows it writes."""
         if not self.is_scatter:
@@ -44,10 +51,10 @@ class Update:
     @property
     def window(self) -> tuple[int, ...]:
         """The size of one window along each axis of the array."""
+        values = array_type(self.values).shape
         if not self.is_scatter:
-            return array_type(self.eqn.invars[1]).shape
+            return values
         in_values, inserted, _, batched, _ = self.eqn.params["dimension_numbers"]
-        values = array_type(self.eqn.invars[2]).shape
         kept = [axis for axis in range(len(self.shape)) if axis not in (*inserted, *batched)]
         window = [1] * len(self.shape)
         for axis, position in zip(kept, in_values):

@@ -19,6 +19,7 @@ from placement._compat import equations
 from placement._compat.tracing import Atom, Jaxpr
 from placement._passes.ir import Block, HostSegment, Unit, await_p
 from placement._passes.streaming import pieces
+from placement._plan import detours
 
 # The bytes on one device, and the bytes that host memory holds for that device.
 Peak = tuple[int, int]
@@ -42,10 +43,13 @@ def estimate(
             shards[var] = _pieces(math.prod(shape), math.prod(sharding.shard_shape(shape)))
     estimator = _Estimator(shards)
     temporaries = estimator.peak(block.invars, block.outvars, block.units, free_results=True)
-    given = zip(reversed(block.invars), reversed(donated))
+    given = list(zip(reversed(block.invars), reversed(donated)))
     reusable = collections.Counter(estimator.size(var) for var, is_donated in given if is_donated)
     results = collections.Counter(map(estimator.size, block.outvars)) - reusable
     pinned = [estimator.pinned_by(segment) for segment in block.segments()]
+    donors = {estimator.size(var) for var, is_donated in given if is_donated}
+    waiting = map(estimator.size, detours.waiting_for_donations(block))
+    pinned += [size for size in waiting if size in donors]
     return _total([temporaries, *pinned, *map(estimator.size, block.invars), *results.elements()])
 
 
@@ -112,6 +116,7 @@ class _Buffers:
         self.holds_result_from: dict[Var, int] = {}
         self._buffer_of = {var: var for var in invars}
         dying: dict[int, list[Var]] = collections.defaultdict(list)
+        blanks = {eqn.outvars[0] for eqn in eqns if eqn.primitive is pieces.blank_p}
         for time, eqn in enumerate(eqns):
             for index, var in enumerate(eqn.outvars):
                 if var in uses.fused:
@@ -125,7 +130,9 @@ class _Buffers:
                 last_read = uses.last_read.get(var, time)
                 first, last = self.spans.get(buffer, (time, time))
                 self.spans[buffer] = first, max(last, last_read)
-                if var in uses.results:
+                if var in uses.results and buffer in blanks:
+                    self.holds_result_from[buffer] = first
+                elif var in uses.results:
                     self.holds_result_from.setdefault(buffer, time)
                 dying[last_read].append(var)
 
@@ -259,9 +266,10 @@ class _Estimator:
         # A callback gets whole arrays. With several devices, they are first gathered on one.
         values = [v for v in (*eqn.invars, *eqn.outvars) if not _jaxprs.in_host_memory(v.aval)]
         whole = _jaxprs.total_bytes(values)
+        staged = _jaxprs.total_bytes(eqn.invars[index] for index in segment.staged)
         if devices > 1:
-            return whole, whole
-        return 0, whole
+            return whole, whole + staged
+        return 0, whole + staged
 
     def _body(self, body: Block | Jaxpr, eqn: JaxprEqn) -> Peak:
         name = eqn.primitive.name

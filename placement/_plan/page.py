@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import TYPE_CHECKING, NamedTuple
 
+from placement._passes.streaming.pipeline import AHEAD, BEHIND
 from placement._plan.phrases import HEADER, INEXACT, NUMERIC, cells, memory, verdict
 from placement._plan.segment import Segment, is_awaited_later, running_beside
 from placement._plan.text import Frame, Node, outline, walk
@@ -238,10 +239,14 @@ class _Drawing:
     def _host_memory(self, segment: Segment, high: int) -> None:
         """Draw host memory beside a device segment, with arrows for its fetches and stores."""
         near, far = _DEVICE + _BOX / 2, _HOST - _BOX / 2
-        self.shapes += [
-            rect("memory", far, self.y, _BOX, high),
-            label("note", "host memory", _HOST, self.y + high / 2 + 4, _BOX),
-        ]
+        self.shapes.append(rect("memory", far, self.y, _BOX, high))
+        lines = ["host memory", *(note for note in (AHEAD, BEHIND) if note in segment.reason)]
+        baseline = self.y + high / 2 + 4 - 8.5 * (len(lines) - 1)
+        for index, line in enumerate(lines):
+            self.shapes.append(label("note", line, _HOST, baseline + 17 * index, _BOX))
+        if len(lines) > 1:
+            # As for background work, a bar shows that the copies run while the device works.
+            self.shapes.append(rect("bar pl-host", far + _BOX + 2, self.y, 4, high, 2))
         if segment.bytes_in:
             self._transfer(far, near, self.y + 24, segment.bytes_in, label_above=True)
         if segment.bytes_out:

@@ -1,5 +1,6 @@
 """`placement.plan`: trace a function, and partition it as lowering would."""
 
+import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,15 +9,15 @@ import jax
 import jax.extend.backend
 from jax.extend.core import JaxprEqn
 
-from placement import _jaxprs, _memory, _pytrees
+from placement import _arguments, _jaxprs, _pytrees
 from placement._compat import equations, lowering, tracing
 from placement._compat.tracing import Jaxpr
 from placement._errors import PlacementError
 from placement._host.programs import ProgramRuntime
 from placement._passes import sides
 from placement._passes.ir import Scope
-from placement._passes.partition import Machine, partition
-from placement._plan import footprint
+from placement._passes.partition import Machine, donates_host_memory, partition
+from placement._plan import casts, detours, footprint
 from placement._plan.advice import Position, advise
 from placement._plan.plan import Plan
 from placement._plan.summary import Summary
@@ -62,14 +63,16 @@ def plan(fun: Callable[..., Any], *, target: Name | None = None) -> Callable[...
                 traced = fun.trace(*bound, *args, **kwargs)
                 is_ours = hasattr(type(fun), "plan")
                 return _plan_of(traced, user_fun.name, target, plain_jit=not is_ours)
-            return _plan_of(_trace(fun, (args, kwargs)), user_fun.name, target, plain_jit=False)
+            trace = functools.partial(_trace, fun)
+            args, kwargs = _arguments.for_jit(trace, (args, kwargs), commit=False, runs=False)
+            return _plan_of(trace(*args, **kwargs), user_fun.name, target, plain_jit=False)
 
     return planned
 
 
-def _trace(fun: Callable[..., Any], arguments: Any) -> jax.stages.Traced:
+def _trace(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
     """Trace `fun`. Python numbers are traced too, as under `jit`, unless it needs their values."""
-    found, tree = jax.tree.flatten(_memory.typed_by_memory(arguments))
+    found, tree = jax.tree.flatten((args, kwargs))
 
     def attempt(kinds: tuple[type, ...]) -> jax.stages.Traced:
         dynamic = {
@@ -99,7 +102,8 @@ def _plan_of(traced: jax.stages.Traced, name: str, target: Name | None, plain_ji
     if target:
         named = Target.named(target, platform)
         real_platform = named.real.jax_name
-    machine = Machine(real_platform, lowered.device_count(), named, lowered.shardings)
+    donates = donates_host_memory(jaxpr, lowered.donated)
+    machine = Machine(real_platform, lowered.device_count(), named, lowered.shardings, donates)
     chosen = machine.target_of(jaxpr)
     scope = Scope(function=name, runtime=ProgramRuntime())
     outside = list(_outside_marks(jaxpr, scope, chosen.asked.jax_name))
@@ -113,7 +117,7 @@ def _plan_of(traced: jax.stages.Traced, name: str, target: Name | None, plain_ji
     elif any(eqn.primitive in MARKS or chosen.needs_host(eqn) for eqn, _ in outside):
         program = Program(name, auto=True, rehearse=None, block=True)
         jaxpr = _jaxprs.as_one_equation(jaxpr, program_p, program=program)
-    block = partition(jaxpr, machine)
+    block = detours.made_visible(partition(jaxpr, machine))
 
     sharded = set()
     for var, sharding in zip(block.invars, lowered.shardings):
@@ -132,7 +136,7 @@ def _plan_of(traced: jax.stages.Traced, name: str, target: Name | None, plain_ji
         bytes_to_device=to_device,
         exact=summary.exact,
         blocks=inside.blocks and not plain_jit and all(p.block for p in inside.programs[:1]),
-        advice=advise(summary.occurrences),
+        advice=(*advise(summary.occurrences), *casts.advise(block)),
         device_bytes=device_bytes,
         host_bytes=host_bytes,
         _function=name,

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
@@ -11,9 +11,11 @@ from placement import _jaxprs
 from placement._compat import equations, tracing
 from placement._compat.tracing import Atom
 from placement._passes.ir import Block, HostSegment, Unit, await_p, eqns_of
+from placement._passes.streaming import pieces
 from placement._plan.advice import Occurrence, Position
 from placement._plan.segment import Overlapped, Segment
 from placement._primitives.definitions import MARKS, inline_p
+from placement._wording import human_bytes
 
 # Crossings, bytes to the host and bytes to the device.
 Totals = tuple[int, int, int]
@@ -135,7 +137,11 @@ class Summary:
             self._sharded.update(var for var in segment.outvars if tracing.array_type(var).shape)
         self.occurrences.append(Occurrence(segment, at, gathered, feeds_loop, overlaps))
         sent, received = _crossing_bytes(segment.invars), _crossing_bytes(segment.outvars)
+        staged = _jaxprs.total_bytes(segment.invars[index] for index in segment.staged)
+        sent += staged
         note = ""
+        if staged:
+            note += f"; {human_bytes(staged)} from host memory pass through the device in pieces"
         if gathered:
             note += f"; gathers its operands from {devices} devices"
         if overlaps:
@@ -146,7 +152,7 @@ class Summary:
             note += "; not in the background, since compute_on runs inline on a cpu"
         totals = self._record(
             at,
-            (1, sent, received),
+            (1, sent, received + staged),
             name=segment.name,
             side="host",
             route=segment.route,
@@ -224,14 +230,25 @@ def _needed_for(block: Block, indices: set[int]) -> set[Var]:
 
 def _host_memory_traffic(eqns: Iterable[JaxprEqn]) -> tuple[int, int]:
     """The bytes that `eqns` fetch from host memory, and the bytes that they store in it."""
-    fetched, stored = [], []
-    for eqn in filter(_jaxprs.is_transfer, eqns):
-        for source, destination in zip(eqn.invars, eqn.outvars):
-            if _jaxprs.in_host_memory(source.aval):
-                fetched.append(destination)
-            if _jaxprs.in_host_memory(destination.aval):
-                stored.append(source)
-    return _crossing_bytes(fetched), _crossing_bytes(stored)
+    fetched = stored = 0
+    for eqn in eqns:
+        if _jaxprs.is_transfer(eqn):
+            fetched += _crossing_bytes(_partners(eqn.invars, eqn.outvars))
+            stored += _crossing_bytes(_partners(eqn.outvars, eqn.invars))
+        elif eqn.primitive in (pieces.with_layer_p, pieces.with_step_p):
+            stored += _crossing_bytes(_partners(eqn.invars[:1], eqn.invars[1:]))
+        elif eqn.primitive is pieces.update_p:
+            update = eqn.params["update"]
+            size = _jaxprs.nbytes(update.values.aval)
+            stored += size
+            if update.is_scatter:
+                fetched += size
+    return fetched, stored
+
+
+def _partners(values: Sequence[Atom], others: Sequence[Atom]) -> list[Atom]:
+    """Those of `others` that stand at the place of one of `values` that is in host memory."""
+    return [other for value, other in zip(values, others) if _jaxprs.in_host_memory(value.aval)]
 
 
 def _inside(eqn: JaxprEqn, ordinal: int, index: int, at: Position) -> Position:
