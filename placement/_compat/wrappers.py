@@ -97,6 +97,7 @@ class Module:
     Attributes:
         jaxpr: The jaxpr of the whole module.
         shardings: The shardings of its arguments.
+        result_shardings: The shardings that the user has asked for its results.
         donated: Which of its arguments are donated.
         examined: Whether one of our rules has looked at the whole jaxpr.
         finishers: Functions that each edit the finished MLIR module once.
@@ -104,6 +105,7 @@ class Module:
 
     jaxpr: Jaxpr
     shardings: Sequence[jax.sharding.Sharding | None]
+    result_shardings: Sequence[jax.sharding.Sharding | None]
     donated: Sequence[bool]
     examined: bool = False
     finishers: dict[Callable[[ir.Module], None], None] = field(default_factory=dict)
@@ -146,12 +148,13 @@ def _lower_module(original: Function, module_name: str, jaxpr: Jaxpr, **options:
 
     jaxpr, options = _with_keys_on_devices(jaxpr, options)
     shardings = options.get("arg_shardings") or ()
+    result_shardings = options.get("result_shardings") or ()
     donated = options.get("donated_args") or ()
     try:
-        return attempt(Module(jaxpr, shardings, donated))
+        return attempt(Module(jaxpr, shardings, result_shardings, donated))
     except _Restart as request:
         (jaxpr,) = request.args
-    return attempt(Module(jaxpr, shardings, donated))
+    return attempt(Module(jaxpr, shardings, result_shardings, donated))
 
 
 # Whether a jaxpr holds one of our primitives.

@@ -4,10 +4,11 @@ import contextlib
 
 import jax
 from jax.core import AbstractValue
+from jax.extend.core import JaxprEqn
 from jax.extend.mlir import ir
 
 from placement import _jaxprs, _source
-from placement._compat import context, lowering, plugins, releases
+from placement._compat import context, equations, lowering, plugins, releases
 from placement._compat.lowering import Context, Values
 from placement._compat.tracing import Jaxpr, array_type, stored_type
 from placement._errors import PlacementError
@@ -96,7 +97,16 @@ def _lower(
         width = contextlib.nullcontext()
     with jax.default_matmul_precision(setting), width:
         outs = lowering.call_on_host(ctx, body, operands)
-    return _in_their_memories(outs, segment, platform)
+    outs = _in_their_memories(outs, segment, platform)
+    if platform.miscompiles_host_code and len(outs) > 1 and any(map(_has_tuple, body.eqns[:-1])):
+        # The compiler inlines regions and groups their operations again. If it puts the end of this
+        # one into the next, a loop's tuple becomes a result, which the host's executor refuses.
+        return repairs.behind_barrier(outs)
+    return outs
+
+
+def _has_tuple(eqn: JaxprEqn) -> bool:
+    return len(eqn.outvars) > 1 or bool(equations.subjaxprs(eqn))
 
 
 def _in_their_memories(outs: Values, segment: HostSegment, platform: Platform) -> Values:

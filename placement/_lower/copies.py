@@ -16,6 +16,7 @@ from placement import _jaxprs
 from placement._compat import lowering, tracing, wrappers
 from placement._compat.lowering import Context, Values
 from placement._compat.updates import Update
+from placement._lower import shardings
 from placement._passes.streaming import pieces
 from placement._targets import platforms
 
@@ -84,9 +85,22 @@ def _step(stack: jax.Array, index: jax.Array, *, aval: AbstractValue) -> jax.Arr
     return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
 
 
-@_lowered_as(pieces.with_step_p, overlaps=True)
-def _with_step(stack: jax.Array, step: jax.Array, index: jax.Array) -> jax.Array:
-    return lax.dynamic_update_index_in_dim(stack, step, index, 0, allow_negative_indices=False)
+def _lower_with_step(ctx: Context, *args: ir.Value) -> Values:
+    ask_for_overlap(ctx)
+    sharding = shardings.of_stack(ctx)
+
+    def with_step(stack: jax.Array, step: jax.Array, index: jax.Array) -> list[jax.Array]:
+        if sharding is not None:
+            of_step = sharding.update(spec=jax.P(*sharding.spec[1:]))
+            stack, step = lax.with_sharding_constraint((stack, step), (sharding, of_step))
+        return [
+            lax.dynamic_update_index_in_dim(stack, step, index, 0, allow_negative_indices=False)
+        ]
+
+    return lowering.lower_untyped(ctx, with_step, args)
+
+
+mlir.register_lowering(pieces.with_step_p, _lower_with_step, cacheable=False)
 
 
 @_lowered_as(pieces.index_p)

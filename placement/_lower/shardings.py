@@ -6,6 +6,7 @@ So the operands are made to agree before they enter.
 """
 
 import collections
+from collections.abc import Sequence
 
 import jax
 from jax.extend.core import Var
@@ -14,10 +15,10 @@ from jax.extend.mlir.dialects import sdy
 
 from placement import _jaxprs
 from placement._compat import lowering, wrappers
-from placement._compat.tracing import Jaxpr, array_type, stored_type
+from placement._compat.tracing import Atom, Jaxpr, array_type, stored_type
 from placement._lower import devices
 from placement._passes.ir import DisjointSets
-from placement._passes.streaming import layers
+from placement._passes.streaming import pieces
 
 # Up to this many bytes, an operand that is broadcast goes to every device whole.
 _SMALL = 1 << 20
@@ -58,13 +59,35 @@ def agreeing(ctx: lowering.Context, body: Jaxpr, args: lowering.Values) -> list[
     return list(values.values())
 
 
-def _shardings_in_host_memory() -> dict[tuple[int, ...], jax.NamedSharding]:
-    """For each shape, the sharding of the program's arguments in host memory, if they agree."""
+def of_stack(ctx: lowering.Context) -> jax.NamedSharding | None:
+    """How to shard the stack in host memory that is the first operand, if we have to choose.
+
+    That is like the program's results of its shape, or else like its arguments. Left to itself, the
+    compiler may replicate the gradient of a sharded stack, so that each device stores all of it.
+    """
+    if not may_disagree(ctx):
+        return None
     module = wrappers.current_module()
+    known = _shardings_in_host_memory() | _by_shape(module.jaxpr.outvars, module.result_shardings)
+    sharding = known.get(stored_type(ctx.avals_in[0]).shape)
+    if sharding is None or any(sharding.spec[:1]):
+        return None
+    return sharding
+
+
+def _shardings_in_host_memory() -> dict[tuple[int, ...], jax.NamedSharding]:
+    module = wrappers.current_module()
+    return _by_shape(module.jaxpr.invars, module.shardings)
+
+
+def _by_shape(
+    values: Sequence[Atom], shardings: Sequence[jax.sharding.Sharding | None]
+) -> dict[tuple[int, ...], jax.NamedSharding]:
+    """For each shape, the sharding of those of `values` that are in host memory, if they agree."""
     found = collections.defaultdict(set)
-    for var, sharding in zip(reversed(module.jaxpr.invars), reversed(module.shardings)):
-        if _jaxprs.in_host_memory(var.aval) and isinstance(sharding, jax.NamedSharding):
-            found[array_type(var).shape].add(jax.NamedSharding(sharding.mesh, sharding.spec))
+    for atom, sharding in zip(reversed(values), reversed(shardings)):
+        if _jaxprs.in_host_memory(atom.aval) and isinstance(sharding, jax.NamedSharding):
+            found[array_type(atom).shape].add(jax.NamedSharding(sharding.mesh, sharding.spec))
     return {shape: some.pop() for shape, some in found.items() if len(some) == 1}
 
 
@@ -79,7 +102,7 @@ def _meetings(body: Jaxpr) -> tuple[DisjointSets[Var], set[Var]]:
         for var in _jaxprs.variables(eqn.invars):
             if not array_type(var).shape:
                 continue
-            if array_type(var).shape == array_type(result).shape or eqn.primitive is layers.layer_p:
+            if array_type(var).shape == array_type(result).shape or eqn.primitive is pieces.layer_p:
                 sets.join(var, result)
             else:
                 stretched.add(var)

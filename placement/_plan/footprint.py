@@ -16,9 +16,9 @@ from jax.extend.core import JaxprEqn, Var
 
 from placement import _jaxprs
 from placement._compat import equations
-from placement._compat.tracing import Atom, Jaxpr
+from placement._compat.tracing import Atom, Jaxpr, array_type
 from placement._passes.ir import Block, HostSegment, Unit, await_p
-from placement._passes.streaming import pieces
+from placement._passes.streaming import pieces, staging
 from placement._plan import detours
 
 # The bytes on one device, and the bytes that host memory holds for that device.
@@ -91,6 +91,9 @@ def _find_uses(eqns: Sequence[JaxprEqn], outvars: Sequence[Atom]) -> _Uses:
         operands = _jaxprs.variables(eqn.invars)
         if _is_identity(eqn) and results.issuperset(eqn.outvars):
             results.update(operands)
+        if eqn.primitive is jax.lax.optimization_barrier_p:
+            passed = [x for x, y in zip(eqn.invars, eqn.outvars) if y in results]
+            results.update(x for x in _jaxprs.variables(passed) if _jaxprs.in_host_memory(x.aval))
         read_at = time
         if _is_fusible(eqn) and needs_buffer.isdisjoint(eqn.outvars):
             # The equation runs inside its readers, so its operands live until the last of those.
@@ -158,7 +161,14 @@ class _Estimator:
     def __init__(self, shards: dict[Var, int], in_loop: bool = False) -> None:
         self._shards = shards
         self._in_loop = in_loop
-        self._by_shape = {var.aval.shape: count for var, count in shards.items()}  # pyright: ignore
+        # The same for one step of each stack in host memory.
+        self._steps: dict[tuple[int, ...], int] = {}
+        self._by_shape: dict[tuple[int, ...], int] = {}
+        for var, count in shards.items():
+            shape = array_type(var).shape
+            self._by_shape[shape] = count
+            if _jaxprs.in_host_memory(var.aval):
+                self._steps.setdefault(shape[1:], count)
         self._peaks: dict[tuple[object, ...], Peak] = {}
 
     def size(self, atom: Atom) -> Peak:
@@ -232,6 +242,8 @@ class _Estimator:
         """Record into how many pieces each result of `eqn` is split."""
         if self._shards:
             like_operands = max(map(self._split, eqn.invars), default=1)
+            if eqn.primitive is pieces.blank_p:
+                like_operands = self._steps.get(array_type(eqn.outvars[0]).shape, 1)
             for var in eqn.outvars:
                 shape = getattr(var.aval, "shape", ())
                 if shape:
@@ -266,10 +278,15 @@ class _Estimator:
         # A callback gets whole arrays. With several devices, they are first gathered on one.
         values = [v for v in (*eqn.invars, *eqn.outvars) if not _jaxprs.in_host_memory(v.aval)]
         whole = _jaxprs.total_bytes(values)
-        staged = _jaxprs.total_bytes(eqn.invars[index] for index in segment.staged)
+        # What comes in pieces is put together once, for all devices.
+        staged = _jaxprs.total_bytes(eqn.invars[index] for index in segment.staged) // devices
+        piece = 0
+        for index, axis in segment.staged.items():
+            aval = array_type(eqn.invars[index])
+            piece = max(piece, _jaxprs.nbytes(aval) // staging.pieces_of(aval, axis)[0])
         if devices > 1:
-            return whole, whole + staged
-        return 0, whole + staged
+            return whole + 2 * piece, whole + staged  # Gathering a piece takes a second buffer.
+        return piece, whole + staged
 
     def _body(self, body: Block | Jaxpr, eqn: JaxprEqn) -> Peak:
         name = eqn.primitive.name

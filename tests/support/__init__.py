@@ -55,7 +55,7 @@ def program_fails(match):
 def everything_is_large(size=8192, **more):
     """Lower the sizes from which regions are streamed, so that small models take those paths."""
     sizes = {"LARGE_VALUE": size, "LEAST_PART": size, "LEAST_LAYER": 1}
-    sizes |= {"HUGE_VALUE": 4 * size, "HUGE_FOR_HOST": 4 * size}
+    sizes |= {"HUGE_VALUE": 4 * size, "HUGE_FOR_HOST": 4 * size, "COST_OF_WINDOW": 256}
     with pytest.MonkeyPatch.context() as patch:
         for name, value in (sizes | more).items():
             patch.setattr(f"placement._passes.streaming.limits.{name}", value)
