@@ -463,6 +463,9 @@ class Loop:
         params = {**self.eqn.params, "cond_nconsts": len(of_test), "body_nconsts": len(of_body)}
         return self.eqn.replace([*of_test, *of_body, *carry], params=params)
 
+    def not_unrolled(self) -> JaxprEqn:
+        return self.eqn.replace(params={**self.eqn.params, "unroll": 1})
+
     def scan_params(
         self, consts: int, carry: int, stacks: int | None = None, stacked: int | None = None
     ) -> dict[str, Any]:

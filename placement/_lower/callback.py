@@ -1,7 +1,7 @@
 """Lowering a segment to one callback, or a background segment to a pair of callbacks."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -148,8 +148,8 @@ def _crossing(ctx: lowering.Context, segment: HostSegment, limit: str, is_split:
 class _Side:
     """The operands or the results of a segment, and the buffers that they cross in."""
 
-    def __init__(self, atoms: Sequence[Atom], target: Target) -> None:
-        self.packing = Packing.of(atoms, target)
+    def __init__(self, atoms: Sequence[Atom], target: Target, staged: Collection[int] = ()) -> None:
+        self.packing = Packing.of(atoms, target, apart=staged)
         self.avals = self.packing.avals
         self.encoded = [packing.encoded(aval, target) for aval in self.avals]
 
@@ -206,7 +206,7 @@ class _Callback:
         self._shards = shards
         self._devices = Devices.of(ctx)
         self._ordered = effects.ORDERED in segment.body.effects
-        self.inward = _Side(segment.invars, segment.target)
+        self.inward = _Side(segment.invars, segment.target, segment.staged)
         self.outward = _Side(segment.outvars, segment.target)
         self._sender = Sender(segment, self.inward.packing, self._devices)
 

@@ -97,16 +97,15 @@ def _lower(
         width = contextlib.nullcontext()
     with jax.default_matmul_precision(setting), width:
         outs = lowering.call_on_host(ctx, body, operands)
-    outs = _in_their_memories(outs, segment, platform)
     if platform.miscompiles_host_code and len(outs) > 1 and any(map(_has_tuple, body.eqns[:-1])):
         # The compiler inlines regions and groups their operations again. If it puts the end of this
         # one into the next, a loop's tuple becomes a result, which the host's executor refuses.
-        return repairs.behind_barrier(outs)
-    return outs
+        outs = repairs.behind_barrier(outs)
+    return _in_their_memories(outs, segment, platform)
 
 
 def _has_tuple(eqn: JaxprEqn) -> bool:
-    return len(eqn.outvars) > 1 or bool(equations.subjaxprs(eqn))
+    return len(eqn.outvars) > 1 or eqn.primitive.name in equations.CONTROL_FLOW
 
 
 def _in_their_memories(outs: Values, segment: HostSegment, platform: Platform) -> Values:

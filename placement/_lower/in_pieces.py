@@ -90,7 +90,6 @@ class Sender:
 
     def __init__(self, segment: HostSegment, packing: Packing, devices: Devices) -> None:
         self._devices = devices
-        # A large value has a buffer to itself.
         self._axes = {packing.buffers.index((i,)): axis for i, axis in segment.staged.items()}
         self._deliveries = _Deliveries({index: packing.avals[index] for index in self._axes})
 

@@ -99,10 +99,11 @@ def _meetings(body: Jaxpr) -> tuple[DisjointSets[Var], set[Var]]:
         if eqn.primitive is jax.lax.optimization_barrier_p:
             continue
         result = eqn.outvars[0]
+        is_slice = eqn.primitive in (pieces.layer_p, pieces.step_p)
         for var in _jaxprs.variables(eqn.invars):
             if not array_type(var).shape:
                 continue
-            if array_type(var).shape == array_type(result).shape or eqn.primitive is pieces.layer_p:
+            if is_slice or array_type(var).shape == array_type(result).shape:
                 sets.join(var, result)
             else:
                 stretched.add(var)

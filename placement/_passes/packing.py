@@ -15,7 +15,7 @@ Parts and words are stacked on a new first axis. Wherever a function here takes 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Self
@@ -58,12 +58,13 @@ class Packing:
         return cls(values, tuple((i,) for i in range(len(values))))
 
     @classmethod
-    def of(cls, atoms: Sequence[Atom], target: Target) -> Self:
+    def of(cls, atoms: Sequence[Atom], target: Target, apart: Collection[int] = ()) -> Self:
+        """Small values share buffers, except for those whose indices are in `apart`."""
         values = tuple(tracing.physical(atom.aval) for atom in atoms)
         sizes = [_jaxprs.nbytes(value) for value in values]
         small: dict[np.dtype, list[int]] = {}
         for index, value in enumerate(values):
-            if 0 < sizes[index] <= _SMALL_VALUE:
+            if 0 < sizes[index] <= _SMALL_VALUE and index not in apart:
                 small.setdefault(value.dtype, []).append(index)
         most = _MOST_TO_PACK
         if target.either.most_transfers:

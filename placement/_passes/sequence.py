@@ -111,7 +111,7 @@ class Passes:
                 stacks.refuse_trips_across_remat(blocks[0], eqn, scope)
         units = loops.optimize(Unit((eqn,), scope, blocks=blocks), self._target, self._chained)
         if self._target.streaming.copies_windows:
-            units[-1:] = pipeline.pipelined(units[-1])
+            units[-1:] = pipeline.pipelined(units[-1], self._shardings_of_steps)
         return [*fetches, *units, *stores]
 
     def _loop_bodies(self, eqn: JaxprEqn, scope: Scope) -> list[Block]:

@@ -63,8 +63,6 @@ def _loss(rng, length):
     options = _scan_options(rng)
     style = rng.choice(["mark", "mark", "by hand", "two marks", "stores its input"])
     is_checkpointed, logs = rng.random() < 0.6, rng.random() < 0.3
-    if length % 2:
-        options["unroll"] = 1  # JAX then joins the stacks on the device.
 
     def make(marks, log):
         def first(x, w):
@@ -172,23 +170,30 @@ READS = {
 def _cache(rng, length):
     write, read = rng.choice([*WRITES]), rng.choice([*READS])
     side = rng.choice(["device", "device", "host"])
-    form = rng.choice(["stack", "stack", "tokens", "carry", "read only"])
+    form = rng.choice(["stack", "stack", "tokens", "carry", "read only", "branch"])
     dtype, options = rng.choice(["float32", "bfloat16", "int32"]), _scan_options(rng)
-    if length % 2:
-        options["unroll"] = 1
     cache = np.abs(6 * _normal(rng, length, BATCH, POSITIONS, WIDTH)).round().astype(dtype)
     x = np.ones((BATCH, 1, WIDTH), dtype)
     at = np.array([rng.choice([0, 3, 15, 16, 40, -1]) for _ in range(BATCH)], np.int32)
+
+    outputs = "device", "host"
 
     def make(marks, _):
         def attend(x, old, at):
             new = WRITES[write](old, x, at)
             return READS[read](old, new, at).astype(dtype) % 4, new
 
-        marked = getattr(marks, side)(attend, outputs=("device", "host"))
+        marked = getattr(marks, side)(attend, outputs=outputs)
 
         def stack(cache, x, at):
             return lax.scan(lambda x, c: marked(x, c, at), x, cache, **options)
+
+        def branch(cache, x, at):
+            def layer(x, cache):
+                other = getattr(marks, side)(lambda x, c, at: attend(x + 1, c, at), outputs=outputs)
+                return lax.cond(x.sum() > 40, marked, other, x, cache, at)
+
+            return lax.scan(layer, x, cache, **options)
 
         def tokens(cache, x, at):
             return lax.fori_loop(0, 3, lambda i, s: stack(s[1], s[0], at + i), (x, cache))
@@ -198,7 +203,7 @@ def _cache(rng, length):
                 cache = lax.dynamic_update_slice(cache, x[None], (number, 0, at[0], 0))
                 return READS[read](cache[number], cache[number], at).astype(dtype) % 4, cache
 
-            layer = getattr(marks, side)(write_layer, outputs=("device", "host"))
+            layer = getattr(marks, side)(write_layer, outputs=outputs)
             numbers = jnp.arange(length, dtype=jnp.int32)
             return lax.scan(lambda s, number: (layer(*s, number), None), (x, cache), numbers)[0]
 
@@ -208,7 +213,7 @@ def _cache(rng, length):
 
         if form == "carry" and length:
             return carry
-        return {"tokens": tokens, "read only": read_only}.get(form, stack)
+        return {"tokens": tokens, "read only": read_only, "branch": branch}.get(form, stack)
 
     spec = rng.choice([P(), P(None, "x"), P(None, None, "x")])
     return Program(make, cache, (x, at), spec, (write, read, side, form, dtype, at, options))

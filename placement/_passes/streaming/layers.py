@@ -6,7 +6,7 @@ compilers leave a result of host work in host memory only if the program returns
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -54,7 +54,7 @@ def by_layer(
     before: list[Unit] = []
     inside: list[Unit] = []
     after: list[Unit] = []
-    for unit in _with_stores_apart(part):
+    for unit in with_stores_apart(part, lambda _: True):
         is_move = not unit.host and _jaxprs.is_transfer(unit.eqns[0])
         if not is_move or _is_sliceable(unit.outputs[0], count, platform):
             inside.append(unit)
@@ -81,8 +81,8 @@ def _is_worth_a_loop(part: Sequence[Unit], stack: Atom) -> bool:
     return size >= limits.HUGE_VALUE and any(map(_jaxprs.is_transfer, eqns_of(part)))
 
 
-def _with_stores_apart(part: Sequence[Unit]) -> list[Unit]:
-    """`part`, with each store taken out of its host work and made a unit on the device.
+def with_stores_apart(part: Sequence[Unit], is_chosen: Callable[[Var], bool]) -> list[Unit]:
+    """`part`, with the store of each chosen value taken out of its host work, as device work.
 
     The result of the host work then passes through the device on its way to host memory.
     """
@@ -91,10 +91,11 @@ def _with_stores_apart(part: Sequence[Unit]) -> list[Unit]:
         if not unit.host:
             units.append(unit)
             continue
-        work = [eqn for eqn in unit.eqns if not _is_store(eqn)]
+        stores = [eqn for eqn in unit.eqns if _is_store(eqn) and is_chosen(eqn.outvars[0])]
+        work = [eqn for eqn in unit.eqns if eqn not in stores]
         if work:
             units.append(dataclasses.replace(unit, eqns=work))
-        units += [Unit((eqn,), unit.scope) for eqn in unit.eqns if _is_store(eqn)]
+        units += [Unit((eqn,), unit.scope) for eqn in stores]
     return units
 
 

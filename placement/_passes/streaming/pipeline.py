@@ -26,9 +26,8 @@ from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 from placement import _jaxprs
 from placement._compat import equations
 from placement._compat.tracing import Atom
-from placement._passes import assemble
-from placement._passes.ir import Block, Scope, Unit
-from placement._passes.streaming import limits, pieces
+from placement._passes.ir import Block, Scope, Shardings, Unit
+from placement._passes.streaming import limits, pieces, steps
 from placement._wording import human_bytes
 
 AHEAD = "fetches one step ahead"
@@ -47,47 +46,28 @@ def has_host_stacks(eqn: JaxprEqn) -> bool:
     return any(_jaxprs.in_host_memory(atom.aval) for atom in atoms)
 
 
-def pipelined(loop: Unit) -> list[Unit]:
-    """The units that take the place of `loop`, whose block is closed."""
+def pipelined(loop: Unit, of_steps: Shardings) -> list[Unit]:
+    """The units that take the place of `loop`, whose block is closed.
+
+    `of_steps` has the shardings of the steps whose stacks are known not to be split by step.
+    """
     eqn = loop.eqns[0]
     if loop.host or not has_host_stacks(eqn):
         return [loop]
     length = equations.Loop(eqn).length
     if not isinstance(length, int) or length == 0:
-        return [loop]
-    body = assemble.without_dead_work(_opened(loop.blocks[0]))
-    return _Pipeline(loop, body).units()
+        return steps.writing_whole(loop)
+    body = steps.prepared(loop.blocks[0], eqn)
+    units = _Pipeline(dataclasses.replace(loop, blocks=[body]), of_steps).units()
+    return list(map(_not_unrolled, units))
 
 
-def _opened(block: Block) -> Block:
-    """`block` with each `remat` that uses host memory replaced by its barrier and its work.
-
-    The steps of stacks bypass that barrier. It is there so that the compiler does not keep a value
-    from the forward pass, and a forward pass has another loop.
-    """
-    steps = {var for var in block.invars if _jaxprs.in_host_memory(var.aval)}
-    units: list[Unit] = []
-
-    def inline(inner: Block, names: _jaxprs.Names) -> list[Atom]:
-        for unit in inner.units:
-            unit = unit.renamed(names)
-            eqn = unit.eqns[0]
-            atoms = (*eqn.invars, *eqn.outvars)
-            is_remat = eqn.primitive.name == equations.REMAT and unit.blocks
-            if not is_remat or not any(_jaxprs.in_host_memory(atom.aval) for atom in atoms):
-                units.append(unit)
-                continue
-            held = [var for var in equations.behind_barrier(eqn) if var not in steps]
-            released = _jaxprs.fresh(held)
-            if held:
-                units.append(Unit((equations.barrier(held, released, eqn),), unit.scope))
-            operands = _jaxprs.substitute(eqn, dict(zip(held, released))).invars
-            (body,) = unit.blocks
-            names.update(zip(eqn.outvars, inline(body, dict(zip(body.invars, operands)))))
-        return [_jaxprs.read(atom, names) for atom in inner.outvars]
-
-    outvars = inline(block, {})
-    return Block(block.invars, outvars, units)
+def _not_unrolled(unit: Unit) -> Unit:
+    """The compiler fails on an unrolled scan that still slices or stacks in host memory."""
+    eqn = unit.eqns[0]
+    if not has_host_stacks(eqn):
+        return unit
+    return dataclasses.replace(unit, eqns=(equations.Loop(eqn).not_unrolled(),))
 
 
 def _is_move(unit: Unit) -> bool:
@@ -97,11 +77,6 @@ def _is_move(unit: Unit) -> bool:
 def _is_update_of(step: Var, unit: Unit) -> bool:
     eqn = unit.eqns[0]
     return eqn.primitive is pieces.update_p and eqn.invars[0] is step
-
-
-def _can_slice_for_itself(unit: Unit) -> bool:
-    """Whether `unit` is host work that can read a whole stack where it is."""
-    return unit.is_traced and unit.route != "callback" and unit.scope.devices == 1
 
 
 @dataclasses.dataclass
@@ -115,10 +90,12 @@ class _Carried:
 
 
 class _Pipeline:
-    """Rewrites one scan. `body` is its block."""
+    """Rewrites one scan."""
 
-    def __init__(self, loop: Unit, body: Block) -> None:
+    def __init__(self, loop: Unit, of_steps: Shardings) -> None:
+        (body,) = loop.blocks
         self._loop = loop
+        self._of_steps = of_steps
         self._eqn = loop.eqns[0]
         self._scan = equations.Loop(self._eqn)
         self._body = body
@@ -128,10 +105,10 @@ class _Pipeline:
                 self._readers[var].append(unit)
 
         _, consts, carry, stacks = self._scan.split(self._eqn.invars)
-        _, const_names, carry_names, steps = self._scan.split(body.invars)
+        _, const_names, carry_names, step_names = self._scan.split(body.invars)
         # The loop's constants, stacks and stacked results, by their names in the body.
         self._consts = dict(zip(const_names, consts))
-        self._stacks = dict(zip(steps, stacks))
+        self._stacks = dict(zip(step_names, stacks))
         self._stacked = list(zip(body.outvars, self._eqn.outvars))[len(carry) :]
         self._carry = list(map(_Carried, carry, carry_names, body.outvars, self._eqn.outvars))
         self._count = Var(pieces.INDEX)
@@ -144,7 +121,9 @@ class _Pipeline:
         self._indices: dict[int, Var] = {}
 
     def units(self) -> list[Unit]:
-        versions = [found for found in map(self._versions, self._stacks) if found]
+        versions = [
+            steps.versions_of(step, self._body) for step in self._stacks if self._is_known(step)
+        ]
         fetches = [u for first, *_ in versions for u in self._readers[first] if _is_move(u)]
         stores = [unit for unit in self._body.units if self._is_last_store(unit)]
         moved = {unit.eqns[0].invars[0] for unit in (*fetches, *stores)}
@@ -153,7 +132,8 @@ class _Pipeline:
         overlaps = is_worth_it and size <= limits.LARGEST_STEP
 
         for found in versions:
-            if overlaps or not all(map(_is_move, self._readers[found[0]])):
+            has_host_work = any(self._can_slice(u, found[0]) for u in self._readers[found[0]])
+            if overlaps or has_host_work or len(found) > 1:
                 self._take_whole(found, overlaps)
         if overlaps:
             for store in stores:
@@ -169,23 +149,16 @@ class _Pipeline:
         units = [block.units[0].noting(note), *block.units[1:]]
         return dataclasses.replace(self._loop, blocks=[block.with_units(units)])
 
-    def _versions(self, step: Var) -> list[Var]:
-        """`step`, and what each update makes of it in turn. Empty if it has an unknown use."""
-        if not _jaxprs.in_host_memory(step.aval) or not self._readers[step]:
-            return []
-        versions = [step]
-        for version in versions:  # The list grows as the loop finds updates.
-            updates = [unit for unit in self._readers[version] if _is_update_of(version, unit)]
-            others = [unit for unit in self._readers[version] if unit not in updates]
-            if len(updates) > 1 or not all(_is_move(u) or _can_slice_for_itself(u) for u in others):
-                return []
-            versions += [unit.outputs[0] for unit in updates]
-        returned = [atom for atom in _jaxprs.variables(self._body.outvars) if atom in versions]
-        if len(versions) == 1 and not returned:
-            return versions
-        if len(versions) > 1 and returned == versions[-1:] and self._is_stacked(versions[-1]):
-            return versions
-        return []
+    def _is_known(self, step: Var) -> bool:
+        """Whether `step` is in host memory, and all its uses can be adapted to the whole stack."""
+        is_returned = step in _jaxprs.variables(self._body.outvars)
+        return _jaxprs.in_host_memory(step.aval) and bool(self._readers[step]) and not is_returned
+
+    def _can_slice(self, unit: Unit, step: Var) -> bool:
+        """Whether `unit` is host work that can read the whole stack of `step` where it is."""
+        if not unit.is_traced or unit.route == "callback":
+            return False
+        return unit.scope.devices == 1 or step in self._of_steps
 
     def _is_stacked(self, var: Var) -> bool:
         return any(atom is var for atom, _ in self._stacked)
@@ -223,21 +196,21 @@ class _Pipeline:
                 if _is_update_of(version, unit):
                     self._update_in_place(unit, whole, wholes[number + 1])
                 elif not (ahead and number == 0 and unit in fetches):
-                    self._slice_for(unit, version, whole)
+                    self._slice_for(unit, version, whole, self._can_slice(unit, versions[0]))
 
     def _update_in_place(self, unit: Unit, whole: Var, updated: Var) -> None:
         (eqn,) = unit.eqns
         eqn = eqn.replace([whole, *eqn.invars[1:], self._index(0)], [updated])
         self._replaced[unit] = [dataclasses.replace(unit, eqns=(eqn,))]
 
-    def _slice_for(self, reader: Unit, step: Var, whole: Var) -> None:
-        """Have a fetch, or host work, take its own step from the stack."""
+    def _slice_for(self, reader: Unit, step: Var, whole: Var, on_host: bool) -> None:
+        """Have `reader` take its own step from the stack, perhaps as part of its host work."""
         *earlier, unit = self._replaced.get(reader, [reader])
         (own,) = _jaxprs.fresh([step])
         operands = [whole, self._index(0)]
         read = equations.make(pieces.step_p, operands, [own], unit.eqns[0], aval=own.aval)
         unit = unit.renamed({step: own})
-        if unit.host is None:
+        if not on_host or unit.host is None:
             self._replaced[reader] = [*earlier, Unit((read,), unit.scope), unit]
             return
         # A callback would fetch the whole stack.

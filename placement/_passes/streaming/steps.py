@@ -1,0 +1,114 @@
+"""Preparing the body of a scan for `pipeline`, so that each use of a step is a unit of that body."""
+
+import dataclasses
+
+from jax.extend.core import JaxprEqn, Var
+
+from placement import _jaxprs
+from placement._compat import equations
+from placement._compat.tracing import Atom
+from placement._passes import assemble
+from placement._passes.ir import Block, Unit, eqns_of
+from placement._passes.streaming import layers, pieces
+
+
+def prepared(body: Block, scan: JaxprEqn) -> Block:
+    body = assemble.without_dead_work(_opened(body))
+    body = _with_stacked_stores_apart(body, scan)
+    return _with_writes_that_reach_stacks(body, scan)
+
+
+def _opened(block: Block) -> Block:
+    """`block` with each `remat` that uses host memory replaced by its barrier and its work.
+
+    The steps of stacks bypass that barrier. It is there so that the compiler does not keep a value
+    from the forward pass, and a forward pass has another loop.
+    """
+    steps = {var for var in block.invars if _jaxprs.in_host_memory(var.aval)}
+    units: list[Unit] = []
+
+    def inline(inner: Block, names: _jaxprs.Names) -> list[Atom]:
+        for unit in inner.units:
+            unit = unit.renamed(names)
+            eqn = unit.eqns[0]
+            atoms = (*eqn.invars, *eqn.outvars)
+            is_remat = eqn.primitive.name == equations.REMAT and unit.blocks
+            if not is_remat or not any(_jaxprs.in_host_memory(atom.aval) for atom in atoms):
+                units.append(unit)
+                continue
+            held = [var for var in equations.behind_barrier(eqn) if var not in steps]
+            released = _jaxprs.fresh(held)
+            if held:
+                units.append(Unit((equations.barrier(held, released, eqn),), unit.scope))
+            operands = _jaxprs.substitute(eqn, dict(zip(held, released))).invars
+            (body,) = unit.blocks
+            names.update(zip(eqn.outvars, inline(body, dict(zip(body.invars, operands)))))
+        return [_jaxprs.read(atom, names) for atom in inner.outvars]
+
+    outvars = inline(block, {})
+    return Block(block.invars, outvars, units)
+
+
+def _with_stacked_stores_apart(body: Block, scan: JaxprEqn) -> Block:
+    """What host work stacks in host memory passes through the device anyway."""
+    carried = len(equations.Loop(scan).split(scan.invars)[2])
+    stacked = set(_jaxprs.variables(body.outvars[carried:]))
+    stacked.difference_update(*(_jaxprs.variables(eqn.invars) for eqn in eqns_of(body.units)))
+    return body.with_units(layers.with_stores_apart(body.units, stacked.__contains__))
+
+
+def versions_of(step: Var, body: Block) -> list[Var]:
+    """`step`, and all that writes in place make of it."""
+    versions = [step]
+    for unit in body.units:
+        eqn = unit.eqns[0]
+        if eqn.primitive is pieces.update_p and eqn.invars[0] in versions:
+            versions += eqn.outvars
+    return versions
+
+
+def _with_writes_that_reach_stacks(body: Block, scan: JaxprEqn) -> Block:
+    """`body`, with no write in place to a step that cannot become a write to its stack.
+
+    The compiler fails on those. A write can become one if the step is updated again and again, in
+    the body itself, and only its last version is returned, as a step of a result.
+    """
+    _, _, carry, steps = equations.Loop(scan).split(body.invars)
+    returned = _jaxprs.variables(body.outvars)
+    stacked = _jaxprs.variables(body.outvars[len(carry) :])
+    of_steps: set[Var] = set()
+    stuck: set[Var] = set()
+    for step in filter(lambda var: _jaxprs.in_host_memory(var.aval), steps):
+        versions = versions_of(step, body)
+        of_steps.update(versions)
+        writes = [eqn for eqn in eqns_of(body.units) if not set(versions).isdisjoint(eqn.outvars)]
+        written = [eqn.invars[0] for eqn in writes]
+        is_returned = [var for var in returned if var in versions] == versions[-1:]
+        if written != versions[:-1] or not is_returned or versions[-1] not in stacked:
+            stuck.update(versions)
+    units: list[Unit] = []
+    for unit in body.units:
+        affected = of_steps if unit.blocks else stuck
+        if affected.isdisjoint(unit.inputs):
+            units.append(unit)
+        else:
+            units += writing_whole(unit)
+    return body.with_units(units)
+
+
+def writing_whole(unit: Unit) -> list[Unit]:
+    """`unit`, with each write in place at any depth as a fetch, an update and a store."""
+    eqn = unit.eqns[0]
+    if eqn.primitive is pieces.update_p:
+        array, *operands = eqn.invars
+        original = eqn.params["update"].eqn
+        old, new = _jaxprs.fresh([original.invars[0], *original.outvars])
+        fetch = equations.transfer(array, old, eqn)
+        store = equations.transfer(new, eqn.outvars[0], eqn)
+        note = f"{original.primitive.name} takes a whole step of its stack"
+        steps = fetch, original.replace([old, *operands], [new]), store
+        return [Unit((step,), unit.scope, notes=(note,)) for step in steps]
+    blocks = []
+    for block in unit.blocks:
+        blocks.append(block.with_units([new for old in block.units for new in writing_whole(old)]))
+    return [dataclasses.replace(unit, blocks=blocks)]
