@@ -61,7 +61,7 @@ def _scan_options(rng):
 def _loss(rng, length):
     """A function from marks and a log to the loss of a model, and what was chosen for it."""
     options = _scan_options(rng)
-    style = rng.choice(["mark", "mark", "by hand", "two marks", "stores its input"])
+    style = rng.choice(["mark", "mark", "by hand", "two marks", "stores its input", "may skip"])
     is_checkpointed, logs = rng.random() < 0.6, rng.random() < 0.3
 
     def make(marks, log):
@@ -71,13 +71,20 @@ def _loss(rng, length):
         def second(x, w):
             return x + x @ w["b"].astype(jnp.float32)
 
+        def both(x, w):
+            return second(first(x, w), w)
+
+        def may_skip(x, w):
+            return lax.cond(x[0, 0] > 0, both, lambda x, w: -x, x, w)
+
         def layer(x, w):
             if style == "by hand":
-                w = marks.fetch(w)
-                return second(first(x, w), w)
+                return both(x, marks.fetch(w))
             if style == "two marks":
                 return marks.device(second)(marks.device(first)(x, w), w)
-            return marks.device(lambda x, w: second(first(x, w), w))(x, w)
+            if style == "may skip":
+                return marks.device(may_skip)(x, w)
+            return marks.device(both)(x, w)
 
         def step(x, w):
             if logs:

@@ -1,6 +1,7 @@
-"""Preparing the body of a scan for `pipeline`, so that each use of a step is a unit of that body."""
+"""Preparing the body of a scan for `pipeline`, so that it shows each use of a step."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -8,14 +9,69 @@ from placement import _jaxprs
 from placement._compat import equations
 from placement._compat.tracing import Atom
 from placement._passes import assemble
-from placement._passes.ir import Block, Unit, eqns_of
-from placement._passes.streaming import layers, pieces
+from placement._passes.ir import Block, Scope, Unit, eqns_of, inputs_of
+from placement._passes.streaming import layers, pieces, stacks
 
 
 def prepared(body: Block, scan: JaxprEqn) -> Block:
     body = assemble.without_dead_work(_opened(body))
     body = _with_stacked_stores_apart(body, scan)
-    return _with_writes_that_reach_stacks(body, scan)
+    body = _with_writes_that_reach_stacks(body, scan)
+    _, _, carry, steps = equations.Loop(scan).split(body.invars)
+    ends = {*steps, *_jaxprs.variables(body.outvars[len(carry) :])}
+    return _with_copies_outside_branches(body, ends)
+
+
+def _with_copies_outside_branches(block: Block, steps: set[Var]) -> Block:
+    """`block`, with each `cond` taking and returning those `steps` in device memory.
+
+    The compiler sends a step that enters a branch through the device anyway, and fails on one that
+    leaves it.
+    """
+    steps = {var for var in steps if _jaxprs.in_host_memory(var.aval)}
+    units: list[Unit] = []
+    for unit in block.units:
+        eqn = unit.eqns[0]
+        ends = [var for var in (*unit.inputs, *unit.outputs) if var in steps]
+        if eqn.primitive.name != equations.COND or not unit.blocks or not ends:
+            units.append(unit)
+            continue
+        copies: _jaxprs.Names = {var: _jaxprs.on_device(var) for var in ends}
+        operands = [_jaxprs.read(atom, copies) for atom in eqn.invars]
+        results = _jaxprs.variables(_jaxprs.read(var, copies) for var in eqn.outvars)
+        cond = eqn.replace(operands, results)
+        branches = [_on_device(branch, cond, unit.scope) for branch in unit.blocks]
+        units += _moves(eqn.invars, operands, eqn, unit.scope)
+        units.append(dataclasses.replace(unit, eqns=(cond,), blocks=branches))
+        units += _moves(results, eqn.outvars, eqn, unit.scope)
+    return block.with_units(units)
+
+
+def _on_device(branch: Block, cond: JaxprEqn, scope: Scope) -> Block:
+    """`branch`, with its inputs and results in the memories in which `cond` now has them."""
+
+    def like(atom: Atom, outer: Atom) -> Atom:
+        if _jaxprs.in_host_memory(atom.aval) and not _jaxprs.in_host_memory(outer.aval):
+            return _jaxprs.on_device(atom)
+        return atom
+
+    branch = _opened(branch)
+    invars = _jaxprs.variables(map(like, branch.invars, cond.invars[1:]))
+    outvars = list(map(like, branch.outvars, cond.outvars))
+    stores = _moves(invars, branch.invars, cond, scope)
+    fetches = _moves(branch.outvars, outvars, cond, scope)
+    moved = {*(unit.outputs[0] for unit in stores), *inputs_of(fetches)}
+    inner = _with_copies_outside_branches(branch, moved)
+    return stacks.without_round_trips(Block(invars, outvars, [*stores, *inner.units, *fetches]))
+
+
+def _moves(
+    sources: Sequence[Atom], results: Sequence[Atom], beside: JaxprEqn, scope: Scope
+) -> list[Unit]:
+    """A transfer to each of `results` that is not the same as its source."""
+    pairs = zip(results, sources)
+    moved = {new: old for new, old in pairs if new is not old and isinstance(new, Var)}
+    return [Unit((equations.transfer(old, new, beside),), scope) for new, old in moved.items()]
 
 
 def _opened(block: Block) -> Block:
