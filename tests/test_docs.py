@@ -2,7 +2,8 @@
 
 The `python` blocks of a page run in order in one process and share their names. Each is compiled
 as `example.py`, so a source line in a plan counts from the top of its block. A `text` block right
-after one holds its output, in which `...` stands for anything.
+after one holds its output, in which `...` stands for anything. A section that imports a
+library of the extra `models` is left out where that is not installed.
 """
 
 import doctest
@@ -14,6 +15,7 @@ import re
 import pytest
 
 import placement
+from tests.support.pages import runnable
 from tests.support.processes import ON_GPU, ROOT, run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,6 +29,7 @@ import contextlib, io, json, sys, warnings
 names, printed = {"__name__": "__main__"}, []
 for code in json.loads(sys.argv[1]):
     with contextlib.redirect_stdout(io.StringIO()) as out, warnings.catch_warnings(action="error"):
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module="orbax")
         exec(compile(code, "example.py", "exec"), names)
     printed.append(out.getvalue())
 print(json.dumps(printed))
@@ -34,7 +37,7 @@ print(json.dumps(printed))
 
 
 def examples_of(page):
-    return list(EXAMPLE.finditer(page.read_text(encoding="utf-8")))
+    return list(EXAMPLE.finditer(runnable(page)))
 
 
 def outputs_of(examples):

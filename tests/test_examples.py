@@ -1,22 +1,39 @@
 """Every example checks its own results, so running it is the test."""
 
 import importlib.metadata
+import runpy
 import subprocess
 
 import pytest
 
 from tests.support.examples import FOLDER, each_example
 from tests.support.processes import run_script
+from tests.support.stored import needs
 
 # The benchmark runs all 100 rounds.
 ARGUMENTS = {"eig_loop": [3]}
 
 
-@each_example()
+@each_example("finetune_and_generate")
 @pytest.mark.sampled(2)
 def test_example_runs_and_reports(name):
     done = run_script(FOLDER / f"{name}.py", *ARGUMENTS.get(name, []), timeout=240)
     assert done.stdout.strip()
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+@needs("huggingface_hub", "safetensors", "tokenizers")
+def test_a_pretrained_model_is_fine_tuned_and_then_answers_as_it_was_taught():
+    path = FOLDER / "finetune_and_generate.py"
+    example = runpy.run_path(str(path))
+    try:
+        folder = example["folder_of"](example["MODEL"])
+    except OSError as error:
+        pytest.skip(f"{example['MODEL']} cannot be downloaded: {error}")
+    before, _, after, verdict = run_script(path, folder, timeout=400).stdout.splitlines()
+    assert "penguins are" in before.lower() and "lives in host memory" in after
+    assert "same losses and text" in verdict
 
 
 @pytest.mark.parametrize("cores", [1, 2])

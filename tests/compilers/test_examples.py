@@ -11,6 +11,9 @@ from tests.support.examples import FOLDER, each_example
 
 pytestmark = pytest.mark.compiler
 
+# The programs that are refused for several TPU chips. See docs/limits.md.
+TRAINED_IN_HOST_MEMORY = {("large_model", 0), ("finetune_and_generate", 0)}
+
 
 # That one needs two processes, and a compiler without hardware has one.
 @each_example("two_processes")
@@ -20,8 +23,8 @@ def test_example_compiles_as_planned(name, count, machine):
     try:
         programs = runpy.run_path(str(FOLDER / f"{name}.py"))["programs"]()
         assert programs
-        for fun, args in programs:
-            if (name, machine, count) == ("large_model", "v5e", 4):  # See docs/limits.md.
+        for number, (fun, args) in enumerate(programs):
+            if (machine, count) == ("v5e", 4) and (name, number) in TRAINED_IN_HOST_MEMORY:
                 with pytest.raises(PlacementError, match="would not finish"):
                     compile_as_planned(fun, args, machine, count)
             else:
