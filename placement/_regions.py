@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -24,6 +24,10 @@ _NEEDS_VALUES = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
     jax.errors.ConcretizationTypeError,
+)
+_STILL_STORED = (
+    "it uses a value in host memory that the mark could not fetch. Pass that as an argument, or "
+    "call `to_device` on it."
 )
 
 
@@ -64,9 +68,10 @@ def marked(user_fun: UserFunction, mark: Mark, outputs: Any, x64: bool) -> Calla
             return _stored(result, outputs, user_fun)
 
         if jax.config.jax_disable_jit and not context.is_staging():
-            if side == "device":
-                return body(*arrays)
-            return _step_by_step(body, arrays)
+            with _explaining_memories(user_fun):
+                if side == "device":
+                    return body(*arrays)
+                return _step_by_step(body, arrays)
         try:
             return _as_region(body, arrays, user_fun, mark)
         except _NEEDS_VALUES as error:
@@ -95,6 +100,16 @@ def _needs_concrete_values(user_fun: UserFunction, error: Exception) -> Placemen
     )
 
 
+@contextlib.contextmanager
+def _explaining_memories(user_fun: UserFunction) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if tracing.names_host_memory(error):
+            error.add_note(user_fun.problem(_STILL_STORED))
+        raise
+
+
 def _as_region(
     body: Callable[..., Any], arrays: list[Any], user_fun: UserFunction, mark: Mark
 ) -> Any:
@@ -104,10 +119,11 @@ def _as_region(
     def trace(fun: Callable[..., Any]) -> Traced:
         return trace_body(fun, arrays, user_fun.origin, params)
 
-    if mark.side == "device":
-        jaxpr, skeleton = _traced_for_device(trace, body)
-    else:
-        jaxpr, skeleton = _traced_for_host(trace, body)
+    with _explaining_memories(user_fun):
+        if mark.side == "device":
+            jaxpr, skeleton = _traced_for_device(trace, body)
+        else:
+            jaxpr, skeleton = _traced_for_host(trace, body)
     jaxpr, stored = _closures.as_arguments(jaxpr)
     return skeleton.fill(bind_body(region_p, jaxpr, [*stored, *arrays], params)[0])
 

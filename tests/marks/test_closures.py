@@ -13,7 +13,7 @@ import placement
 from placement import on_device, on_host, to_device, to_host
 from tests.support import assert_same
 from tests.support.processes import ON_GPU
-from tests.support.stored import MAKERS, kinds
+from tests.support.stored import MAKERS, WAYS_TO_MAKE, kinds
 
 W = np.arange(1.0, 5.0, dtype=np.float32)
 X = jnp.linspace(0.0, 1.0, 4)
@@ -75,7 +75,7 @@ def test_value_and_gradient_are_those_of_the_unmarked_function(mark, use, reache
 
 
 @pytest.mark.parametrize("reached", ["eager", "constant", "tracer"])
-@pytest.mark.parametrize("made", MAKERS)
+@pytest.mark.parametrize("made", WAYS_TO_MAKE)
 @pytest.mark.parametrize("mark", MARKS)
 @pytest.mark.sampled(3)
 def test_it_does_not_matter_how_the_array_was_made(mark, made, reached):
@@ -163,5 +163,36 @@ def test_other_code_still_sees_the_array_in_host_memory():
 
 def test_a_value_that_the_function_stores_itself_must_be_fetched():
     w = to_host(W)
-    with pytest.raises(ValueError, match="memory_space"):
-        on_device(lambda x: to_host(w * x) * x)(X)
+    with pytest.raises(ValueError, match=r"(?s)memory_space.*mixing.*`to_device`"):
+        on_device(lambda x: to_host(w * x) * x, name="mixing")(X)
+
+
+@pytest.mark.parametrize("mark", MARKS)
+@pytest.mark.sampled(1)
+def test_under_disable_jit_the_error_says_to_pass_it(mark):
+    w = to_host(W)
+    with jax.disable_jit(), pytest.raises(ValueError, match="Pass that as an argument"):
+        MARKS[mark](lambda x: w * x)(X)
+
+
+def test_an_effect_runs_once_although_its_function_is_traced_twice():
+    seen = []
+
+    def scale(w):
+        return on_device(lambda x: (on_host.effect(seen.append)(x), w * x)[1])(X)
+
+    assert_same(placement.jit(scale)(to_host(W)), W * X)
+    assert len(seen) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.isolated(devices=4)
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+def test_a_sharded_array(axis_type):
+    mesh = jax.make_mesh((4,), ("i",), (jax.sharding.AxisType[axis_type],))
+    with jax.set_mesh(mesh):
+        w, x = to_host(jax.device_put(W, jax.P("i"))), jax.device_put(W, jax.P("i"))
+        for mark in (on_host, on_device):
+            assert_same(mark(lambda x: w * x)(x), W * W)
+            under_jit = placement.jit(lambda w, x, mark=mark: mark(lambda x: w * x)(x))
+            assert_same(under_jit(w, x), W * W)

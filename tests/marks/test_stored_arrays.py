@@ -11,11 +11,19 @@ from jax import P
 import placement
 from placement import on_device, on_host, to_device, to_host
 from tests.support import assert_same
-from tests.support.stored import MAKERS, compilations, kinds, needs, orbax
+from tests.support.stored import (
+    MAKERS,
+    WAYS_TO_MAKE,
+    compilations,
+    kinds,
+    needs,
+    needs_unpinned,
+    orbax,
+)
 
 STACK = np.linspace(-1, 1, 3 * 8 * 8, dtype=np.float32).reshape(3, 8, 8)
 X = jnp.ones((2, 8))
-each_way_to_make = pytest.mark.parametrize("made", MAKERS)
+each_way_to_make = pytest.mark.parametrize("made", WAYS_TO_MAKE)
 
 
 def loss(weights, x, mark=on_device):
@@ -99,6 +107,7 @@ def test_an_eager_mark_takes_it(made, mark):
     assert_same(mark(lambda w, x: w * x)(MAKERS[made](STACK), X[0]), STACK)
 
 
+@needs_unpinned
 def test_a_key_in_unpinned_memory():
     key = jax.random.key(0)
     stored = jax.device_put(key, key.sharding.with_memory_kind("unpinned_host"))
@@ -266,6 +275,7 @@ def test_orbax_resumes_a_run_on_a_mesh(tmp_path):
 
 
 @pytest.mark.slow
+@needs_unpinned
 @pytest.mark.isolated(devices=4)
 def test_a_sharded_array_in_unpinned_memory():
     mesh = jax.make_mesh((4,), ("i",), (jax.sharding.AxisType.Auto,))

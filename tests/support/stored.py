@@ -9,6 +9,7 @@ import pytest
 
 from placement import to_host
 from tests.support import library
+from tests.support.processes import ON_GPU
 
 
 def _sharding(kind):
@@ -36,6 +37,13 @@ MAKERS = {
     "out_shardings": _from_a_jit,
     "unpinned": lambda value: jax.device_put(value, _sharding("unpinned_host")),
 }
+# Before JAX 0.12, a GPU has no such memory.
+_has_unpinned = not ON_GPU or jax.__version_info__ >= (0, 12)
+needs_unpinned = pytest.mark.skipif(not _has_unpinned, reason="there is no unpinned host memory")
+WAYS_TO_MAKE = [
+    *sorted(MAKERS.keys() - {"unpinned"}),
+    pytest.param("unpinned", marks=needs_unpinned),
+]
 
 
 def kinds(tree):
