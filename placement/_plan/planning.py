@@ -16,8 +16,8 @@ from placement._errors import PlacementError
 from placement._host.programs import ProgramRuntime
 from placement._passes import sides
 from placement._passes.ir import Scope
-from placement._passes.partition import Machine, partition
-from placement._plan import footprint
+from placement._passes.partition import Machine, donates_host_memory, partition
+from placement._plan import casts, detours, footprint
 from placement._plan.advice import Position, advise
 from placement._plan.plan import Plan
 from placement._plan.summary import Summary
@@ -102,7 +102,8 @@ def _plan_of(traced: jax.stages.Traced, name: str, target: Name | None, plain_ji
     if target:
         named = Target.named(target, platform)
         real_platform = named.real.jax_name
-    machine = Machine(real_platform, lowered.device_count(), named, lowered.shardings)
+    donates = donates_host_memory(jaxpr, lowered.donated)
+    machine = Machine(real_platform, lowered.device_count(), named, lowered.shardings, donates)
     chosen = machine.target_of(jaxpr)
     scope = Scope(function=name, runtime=ProgramRuntime())
     outside = list(_outside_marks(jaxpr, scope, chosen.asked.jax_name))
@@ -116,7 +117,7 @@ def _plan_of(traced: jax.stages.Traced, name: str, target: Name | None, plain_ji
     elif any(eqn.primitive in MARKS or chosen.needs_host(eqn) for eqn, _ in outside):
         program = Program(name, auto=True, rehearse=None, block=True)
         jaxpr = _jaxprs.as_one_equation(jaxpr, program_p, program=program)
-    block = partition(jaxpr, machine)
+    block = detours.made_visible(partition(jaxpr, machine))
 
     sharded = set()
     for var, sharding in zip(block.invars, lowered.shardings):
@@ -135,7 +136,7 @@ def _plan_of(traced: jax.stages.Traced, name: str, target: Name | None, plain_ji
         bytes_to_device=to_device,
         exact=summary.exact,
         blocks=inside.blocks and not plain_jit and all(p.block for p in inside.programs[:1]),
-        advice=advise(summary.occurrences),
+        advice=(*advise(summary.occurrences), *casts.advise(block)),
         device_bytes=device_bytes,
         host_bytes=host_bytes,
         _function=name,

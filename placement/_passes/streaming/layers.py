@@ -353,7 +353,7 @@ def _reused(
         # This is a breadth-first search: the list grows while the loop goes through it.
         nearest = [output]
         for var in nearest:
-            if var in free and var.aval == output.aval:
+            if var in free and _kind(var) == _kind(output):
                 reused[output] = var
                 free.remove(var)
                 break
@@ -361,3 +361,9 @@ def _reused(
                 sources = _jaxprs.variables(maker[var].invars)
                 nearest += [source for source in sources if source not in nearest]
     return reused
+
+
+def _kind(var: Var) -> tuple[object, ...]:
+    """The type of `var` but for its mesh, which a value that is made from nothing does not have."""
+    aval = array_type(var)
+    return tracing.bare(aval), aval.memory_space, aval.sharding.spec, tracing.varying_axes(aval)
