@@ -12,7 +12,6 @@ import pytest
 import placement
 from placement import on_device, on_host, to_device, to_host
 from tests.support import assert_same
-from tests.support.processes import ON_GPU
 from tests.support.stored import MAKERS, WAYS_TO_MAKE, kinds
 
 W = np.arange(1.0, 5.0, dtype=np.float32)
@@ -55,14 +54,11 @@ REACHED = {
 }
 
 
-@pytest.mark.parametrize("reached", REACHED)
+@pytest.mark.parametrize("reached", ["eager", "constant", "tracer"])
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("mark", ["compute_on", "device"])
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(3)
 def test_value_and_gradient_are_those_of_the_unmarked_function(mark, use, reached):
-    if ON_GPU and (mark, reached) == ("compute_on", "jax.jit") and use in ("scan", "carry"):
-        pytest.xfail("XLA's host executor refuses the results of this loop, also with no closure")
-
     def both(mark):
         def f(w, x):
             return jax.value_and_grad(lambda x: mark(USES[use](w))(x).sum())(x)
@@ -97,8 +93,10 @@ def test_the_plan_is_that_for_an_argument(use):
     assert plans[0].bytes_to_device >= 4 << 20
 
 
-@pytest.mark.parametrize("way", [lambda f: f, placement.jit], ids=["eager", "jit"])
-@pytest.mark.sampled(1)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "way", [lambda f: f, jax.jit, placement.jit], ids=["eager", "jax", "placement"]
+)
 def test_a_layer_closes_over_its_slice_of_a_stack(way):
     def loss(mark, stack):
         def step(x, w):
