@@ -31,7 +31,9 @@ def test_a_pretrained_model_is_fine_tuned_and_then_answers_as_it_was_taught():
         folder = example["folder_of"](example["MODEL"])
     except OSError as error:
         pytest.skip(f"{example['MODEL']} cannot be downloaded: {error}")
-    before, _, after, verdict = run_script(path, folder, timeout=400).stdout.splitlines()
+    # Unlike the suite's tiny programs, this one gains from LLVM's optimisations.
+    done = run_script(path, folder, env={"XLA_FLAGS": ""}, timeout=400)
+    before, _, after, verdict = done.stdout.splitlines()
     assert "penguins are" in before.lower() and "lives in host memory" in after
     assert "same losses and text" in verdict
 
