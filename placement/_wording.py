@@ -5,6 +5,10 @@ from collections.abc import Collection, Iterable, Sequence
 from itertools import zip_longest
 
 WIDTH = 100
+
+# What a plan says of copies that run beside the work of a scan.
+AHEAD = "fetches one step ahead"
+BEHIND = "stores one step behind"
 GAP = "  "
 _BINARY_UNITS = ("KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 

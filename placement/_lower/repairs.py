@@ -3,6 +3,7 @@
 import collections
 import functools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import mlir
 
-from placement import _jaxprs
+from placement import _jaxprs, _source
 from placement._compat import lowering, releases, wrappers
+from placement._passes.streaming import limits
 from placement._targets import platforms
 
 _ALIAS = "tf.aliasing_output"
@@ -275,9 +277,20 @@ def _fetch_mistyped_arguments(module: ir.Module) -> None:
     variables = wrappers.current_module().jaxpr.invars
     for var, (argument, attrs) in zip(reversed(variables), reversed(arguments)):
         if _is_in_host_memory(attrs) and not _jaxprs.in_host_memory(var.aval):
+            _warn_if_large(var.aval)
             with ir.InsertionPoint.at_block_begin(main.entry_block):
                 fetched = lowering.in_memory(argument, "device")
             argument.replace_all_uses_except(fetched, fetched.owner.operation)
+
+
+def _warn_if_large(aval: Any) -> None:
+    if _jaxprs.nbytes(aval) >= limits.LEAST_PART:
+        warnings.warn(
+            f"The program at {_source.current_line()} fetches the whole of an argument of type "
+            f"{aval.str_short()}, which is in host memory but has the type of a device array. Pass "
+            "it through `placement.to_host` first, which copies nothing.",
+            stacklevel=_source.depth_of_user(),
+        )
 
 
 def _is_in_host_memory(attrs: dict[str, Any]) -> bool:

@@ -131,13 +131,14 @@ class HostWork:
 class Part:
     """The piece of a streamed region that is on the device at one time.
 
-    With `is_whole` it needs no device memory, and so is not run by layer.
+    `loop_from` is the size of a stack on each device from which it runs by layer, if that is not
+    the usual limit.
     """
 
     region: object
     phase: int
     number: int
-    is_whole: bool = False
+    loop_from: float | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)

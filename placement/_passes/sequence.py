@@ -18,10 +18,10 @@ from placement._passes.inline import Inliner, WorkFinder
 from placement._passes.ir import Block, Scope, Shardings, Unit, passed_in
 from placement._passes.streaming import (
     chain,
+    host_results,
     order,
     parts,
     pipeline,
-    results,
     rows,
     stacks,
     staging,
@@ -148,7 +148,7 @@ class Passes:
             block = assemble.without_dead_work(block)
         groups = schedule.schedule(block, self._target)
         if self._target.streaming.detours_results:
-            split = results.in_parts(block, groups, self._target, is_returned, self._donates)
+            split = host_results.in_parts(block, groups, self._target, is_returned, self._donates)
             if split is not None:
                 block = assemble.without_dead_work(self._chained(split))
                 groups = schedule.schedule(block, self._target)

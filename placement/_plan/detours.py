@@ -1,6 +1,6 @@
 """What a compiler adds around the results of host regions, so that a plan can count it.
 
-`_passes/streaming/results.py` says which results pass through the device, and which wait for a
+`_passes/streaming/host_results.py` says which results pass through the device, and which wait for a
 donated buffer.
 """
 

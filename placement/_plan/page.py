@@ -11,11 +11,10 @@ from collections.abc import Sequence
 from html import escape
 from typing import TYPE_CHECKING, NamedTuple
 
-from placement._passes.streaming.pipeline import AHEAD, BEHIND
 from placement._plan.phrases import HEADER, INEXACT, NUMERIC, cells, memory, verdict
 from placement._plan.segment import Segment, is_awaited_later, running_beside
 from placement._plan.text import Frame, Node, outline, walk
-from placement._wording import count, head, human_bytes, printable, width
+from placement._wording import AHEAD, BEHIND, count, head, human_bytes, printable, width
 
 if TYPE_CHECKING:
     from placement._plan.plan import Plan

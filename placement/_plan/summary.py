@@ -238,7 +238,7 @@ def _host_memory_traffic(eqns: Iterable[JaxprEqn]) -> tuple[int, int]:
         elif eqn.primitive in (pieces.with_layer_p, pieces.with_step_p):
             stored += _crossing_bytes(_partners(eqn.invars[:1], eqn.invars[1:]))
         elif eqn.primitive is pieces.update_p:
-            update = eqn.params["update"]
+            update = pieces.update_of(eqn)
             size = _jaxprs.nbytes(update.values.aval)
             stored += size
             if update.is_scatter:

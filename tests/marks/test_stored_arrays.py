@@ -287,3 +287,11 @@ def test_a_sharded_array_in_unpinned_memory():
         got = gradient(weights, X)
         assert kinds(got) == {"pinned_host"}
         assert_same(to_device(got), jax.grad(loss)(STACK, X, unmarked))
+
+
+@pytest.mark.gpu
+def test_a_plain_jit_warns_that_it_fetches_a_large_array_whole():
+    weights = MAKERS["shards"](np.zeros((8, 1024, 1024), np.float32))
+    with pytest.warns(UserWarning, match=r"test_stored_arrays.py.*whole.*`placement.to_host`"):
+        jax.jit(loss).lower(weights, jnp.ones((2, 1024)))
+    jax.jit(loss).lower(to_host(weights), jnp.ones((2, 1024)))

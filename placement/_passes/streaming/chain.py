@@ -190,7 +190,7 @@ def _with_barriers(
             continue
         wanted = [var for unit in run for var in unit.outputs if is_read_after(number, var)]
         spent = [var for var in inputs_of(run) if not is_read_after(number, var)]
-        if not part.is_whole:
+        if layers.is_worth_a_loop(run, part.loop_from):
             run = layers.by_layer(run, wanted, spent, shardings, platform)
         if count > 1:
             run = [unit.noting(f"streamed in {count} parts") for unit in run]

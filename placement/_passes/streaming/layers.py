@@ -41,10 +41,7 @@ def by_layer(
         spent: Those of its inputs that no later work reads.
         shardings: With several devices, a stack must be known not to be split by layer.
     """
-    eqns = eqns_of(part)
-    stack = max(_values(eqns), key=_size)
-    if not _is_worth_a_loop(part, stack):
-        return part
+    stack = _largest(part)
     obstacle = _obstacle(part, stack, shardings, platform)
     if obstacle:
         return [unit.noting(f"not streamed by layer: {obstacle}") for unit in part]
@@ -72,10 +69,18 @@ def _values(eqns: Sequence[JaxprEqn]) -> list[Atom]:
     return [atom for eqn in eqns for atom in (*eqn.invars, *eqn.outvars)]
 
 
-def _is_worth_a_loop(part: Sequence[Unit], stack: Atom) -> bool:
+def _largest(part: Sequence[Unit]) -> Atom:
+    return max(_values(eqns_of(part)), key=_size)
+
+
+def is_worth_a_loop(part: Sequence[Unit], least: float | None) -> bool:
+    """Whether `part` has a stack of the `least` size on each device, or else of the usual size."""
+    stack = _largest(part)
     if len(getattr(stack.aval, "shape", ())) < 3:
         return False
     size = _size(stack) // part[0].scope.devices
+    if least is not None:
+        return size >= least
     if any(unit.host for unit in part):
         return size >= limits.HUGE_FOR_HOST
     return size >= limits.HUGE_VALUE and any(map(_jaxprs.is_transfer, eqns_of(part)))

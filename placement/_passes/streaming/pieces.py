@@ -10,7 +10,9 @@ fetch twice, it moves the work after that fetch to the host.
 
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
+
+from placement._compat.updates import Update
 
 # One layer of a stack, with a first axis of size 1, and the stack with one such layer replaced.
 layer_p = Primitive("read_layer")
@@ -28,6 +30,11 @@ with_step_p.def_abstract_eval(lambda stack, _, __: stack)
 # of that update. If one more follows, the array is a stack, and that is the index of the step.
 update_p = Primitive("write_rows")
 update_p.def_abstract_eval(lambda array, *_, update: array)
+
+
+def update_of(write: JaxprEqn) -> Update:
+    return write.params["update"]
+
 
 INDEX = ShapedArray((), np.int32)
 # `scale * count + offset`, from its operand `count` and its other two parameters.

@@ -28,10 +28,7 @@ from placement._compat import equations
 from placement._compat.tracing import Atom
 from placement._passes.ir import Block, Scope, Shardings, Unit
 from placement._passes.streaming import limits, pieces, steps
-from placement._wording import human_bytes
-
-AHEAD = "fetches one step ahead"
-BEHIND = "stores one step behind"
+from placement._wording import AHEAD, BEHIND, human_bytes
 
 # With fewer steps, the device would hold about as much as the whole stack.
 _FEWEST_STEPS = 4

@@ -157,7 +157,7 @@ def writing_whole(unit: Unit) -> list[Unit]:
     eqn = unit.eqns[0]
     if eqn.primitive is pieces.update_p:
         array, *operands = eqn.invars
-        original = eqn.params["update"].eqn
+        original = pieces.update_of(eqn).eqn
         old, new = _jaxprs.fresh([original.invars[0], *original.outvars])
         fetch = equations.transfer(array, old, eqn)
         store = equations.transfer(new, eqn.outvars[0], eqn)

@@ -11,6 +11,7 @@ layer if its results pass through the device anyway, or if those buffers would b
 
 import collections
 import dataclasses
+import math
 from collections.abc import Collection, Sequence
 
 from jax.extend.core import Var
@@ -81,36 +82,43 @@ def _streamed(
     region = Block((), outputs, _one_unit_each(work, outputs))
     units = parts.in_phases(region, limits.LARGE_VALUE, leaving=set())
 
-    whole = _parts_to_leave_whole(units, returned)
+    loop_from = _sizes_for_loops(units, returned)
     labelled = []
     for unit in units:
-        if unit.part is not None and unit.part in whole:
-            unit = dataclasses.replace(unit, part=dataclasses.replace(unit.part, is_whole=True))
+        if unit.part is not None:
+            part = dataclasses.replace(unit.part, loop_from=loop_from[unit.part])
+            unit = dataclasses.replace(unit, part=part)
         labelled.append(unit)
     return routes.join(labelled, target)
 
 
-def _parts_to_leave_whole(units: Sequence[Unit], returned: Collection[Var]) -> set[Part]:
+def _sizes_for_loops(units: Sequence[Unit], returned: Collection[Var]) -> dict[Part, float]:
+    """For each part, the size of a stack from which it runs by layer."""
     stored: dict[Part, list[Var]] = collections.defaultdict(list)
     for unit in units:
         if unit.part is not None:
             stored[unit.part] += _large_in_host_memory(unit.outputs)
-    whole = {part for part, values in stored.items() if not values}
-    if units[0].scope.devices > 1:
-        return whole  # There the compiler pairs the donated buffers with the results.
-
     read = {var for unit in units for var in unit.inputs}
+    loop_from: dict[Part, float] = {}
     by_size: dict[tuple[int, ...], list[Part]] = collections.defaultdict(list)
     for part, values in stored.items():
-        if values and all(var in returned and var not in read for var in values):
+        if not values:
+            loop_from[part] = math.inf
+        elif all(var in returned and var not in read for var in values):
+            loop_from[part] = limits.HUGE_FOR_HOST
             by_size[tuple(_jaxprs.nbytes(var.aval) for var in values)].append(part)
+        else:
+            loop_from[part] = 2 * limits.LEAST_PART  # The loop moves nothing more.
+    if units[0].scope.devices > 1:
+        return loop_from  # There the compiler pairs the donated buffers with the results.
+
     room = _LARGEST_SHARE * sum(map(_jaxprs.total_bytes, stored.values()))
     # A buffer that more parts share saves more.
     for sizes in sorted(by_size, key=lambda sizes: len(by_size[sizes]), reverse=True):
         if sum(sizes) <= room:
             room -= sum(sizes)
-            whole.update(by_size[sizes])
-    return whole
+            loop_from.update(dict.fromkeys(by_size[sizes], math.inf))
+    return loop_from
 
 
 def _one_unit_each(work: Sequence[Unit], outputs: Sequence[Var]) -> list[Unit]:
