@@ -17,7 +17,6 @@ nav:
       - Work in the background: background.md
       - Errors and hangs: errors.md
       - Host memory: host-memory.md
-      - Training a large model: large-models.md
       - Many devices: devices.md
       - Progress bars: progress.md
       - Inside a library: libraries.md

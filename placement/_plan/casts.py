@@ -10,6 +10,7 @@ from placement import _jaxprs
 from placement._compat import equations
 from placement._compat.tracing import array_type
 from placement._passes.ir import Block, Unit
+from placement._targets.platforms import Platform
 from placement._wording import count, human_bytes
 
 # Less than this for each call is not worth a second copy of the weights.
@@ -25,7 +26,9 @@ class _Cast(NamedTuple):
     saving: int
 
 
-def advise(block: Block) -> list[str]:
+def advise(block: Block, platform: Platform) -> list[str]:
+    if platform.slices_only_tiles:
+        return []  # Narrower stacks are harder to slice there, and may have to move whole.
     by_types: dict[tuple[str, str], list[_Cast]] = collections.defaultdict(list)
     for cast in _casts(block, 1, {}):
         by_types[cast.wide, cast.narrow].append(cast)

@@ -136,7 +136,7 @@ def _plan_of(traced: jax.stages.Traced, name: str, target: Name | None, plain_ji
         bytes_to_device=to_device,
         exact=summary.exact,
         blocks=inside.blocks and not plain_jit and all(p.block for p in inside.programs[:1]),
-        advice=(*advise(summary.occurrences), *casts.advise(block)),
+        advice=(*advise(summary.occurrences), *casts.advise(block, chosen.asked)),
         device_bytes=device_bytes,
         host_bytes=host_bytes,
         _function=name,

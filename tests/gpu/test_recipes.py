@@ -1,8 +1,6 @@
 """The recipes of the page on host memory run on a GPU, at sizes that are really streamed."""
 
-import contextlib
 import functools
-import io
 import re
 
 import jax
@@ -12,29 +10,16 @@ import pytest
 
 import placement
 from placement import to_host
-from tests.support.processes import ROOT, run_script
+from tests.support.pages import names_on
+from tests.support.processes import run_script
 
 optax = pytest.importorskip("optax")
 pytestmark = pytest.mark.gpu
 isolated = pytest.mark.isolated(timeout=400)
 
 
-@functools.cache
 def recipes(marked):
-    """The names that the page defines. Without `marked`, its marks and moves do nothing."""
-    page = (ROOT / "docs" / "host-memory.md").read_text(encoding="utf-8")
-    names = {}
-    for code in re.findall(r"^```python\n(.*?)^```$", page, re.MULTILINE | re.DOTALL):
-        if not marked:
-            code = re.sub(r"^from placement import .*$", "", code, flags=re.MULTILINE)
-            names |= dict.fromkeys(["on_host", "on_device", "to_host", "to_device"], no_mark)
-        with contextlib.redirect_stdout(io.StringIO()):
-            exec(code, names)
-    return names
-
-
-def no_mark(value=None, **_):
-    return no_mark if value is None else value
+    return names_on("host-memory.md", marked)
 
 
 def normal(*shape):
@@ -91,9 +76,9 @@ def test_weights():
         return names["train"]
 
     try:
-        memories = run(train, stored, normal(4, 2048), says="8 fetches", donate_argnums=(0, 1))
+        memories = run(train, stored, normal(4, 2048), says="10 fetches", donate_argnums=(0, 1))
     finally:
-        recipes.cache_clear()
+        names_on.cache_clear()
     assert everywhere(memories) == "pinned_host"
 
 

@@ -17,7 +17,7 @@ from tests.support.stored import compilations, kinds, needs, orbax
 optax = pytest.importorskip("optax")
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.isolated(timeout=400)]
 
-PAGE = "large-models.md"
+PAGE = "host-memory.md"
 LAYERS, WIDTH = 32, 256
 SHAPE = LAYERS, WIDTH, WIDTH
 # What XLA sets aside for cuBLAS, however small the product is.

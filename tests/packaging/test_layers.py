@@ -96,6 +96,7 @@ def test_only_compat_knows_jaxs_private_names_its_version_and_its_parameters():
         "mark",
         "program",
         "add_bars",
+        "update",
         "segment",
         "body",
         "background",
