@@ -56,6 +56,9 @@ def partition(jaxpr: Jaxpr, machine: Machine) -> Block:
     counting.check(jaxpr.eqns)
     if _is_placed_whole(jaxpr, machine):
         program = Program("jax.jit", auto=False, rehearse=None, block=False)
+        for outermost in contents(jaxpr).programs[:1]:
+            # A blocking call looks for its failures in the runtime of its own program.
+            program = dataclasses.replace(program, runtime=outermost.runtime)
         jaxpr = _jaxprs.as_one_equation(jaxpr, program_p, program=program)
     scope = Scope(function="", runtime=ProgramRuntime(), devices=machine.devices)
     pairs = zip(reversed(jaxpr.invars), reversed(machine.arguments))
