@@ -46,7 +46,7 @@ class Passes:
 
     def run(self, jaxpr: Jaxpr, scope: Scope, operands: Sequence[Atom]) -> Block:
         block = self._placed(jaxpr, scope, operands)
-        block = self._assembled(block, is_returned=True)
+        block = self._assembled(block, [True] * len(block.outvars))
         packing.check_transfer_limit(block, self._target, scope.function)
         return block
 
@@ -139,26 +139,31 @@ class Passes:
     def _chained(self, block: Block) -> Block:
         return chain.chained(block, self._shardings, self._target.streaming)
 
-    def _assembled(self, block: Block, is_returned: bool = False) -> Block:
-        """Assemble a block. With `is_returned`, its results are those of the whole program."""
+    def _assembled(self, block: Block, is_returned: Sequence[bool]) -> Block:
+        """Assemble a block. `is_returned` says which of its results are those of the program."""
+        platform = self._target.streaming
         block = assemble.without_dead_work(block)
-        if self._target.streaming.copies_windows:
+        if platform.copies_windows:
             block = order.writes_after_reads(block)
             block = staging.without_fetches(block, self._shardings)
             block = assemble.without_dead_work(block)
         groups = schedule.schedule(block, self._target)
-        if self._target.streaming.detours_results:
-            split = host_results.in_parts(block, groups, self._target, is_returned, self._donates)
+        returned: set[Var] = set()
+        if platform.detours_results:
+            returned = host_results.returned_by(block, is_returned)
+            split = host_results.in_parts(block, groups, self._target, returned, self._donates)
             if split is not None:
                 block = assemble.without_dead_work(self._chained(split))
                 groups = schedule.schedule(block, self._target)
         units = assemble.segments(groups, block.outvars, self._target, self._shardings)
-        units = [self._with_assembled_blocks(unit) for unit in units]
+        units = [self._with_assembled_blocks(unit, returned) for unit in units]
         return overlap.overlapped(block.with_units(units))
 
-    def _with_assembled_blocks(self, unit: Unit) -> Unit:
+    def _with_assembled_blocks(self, unit: Unit, returned: set[Var]) -> Unit:
         if not unit.blocks:
             return unit
-        unit = dataclasses.replace(unit, blocks=[self._assembled(block) for block in unit.blocks])
+        passed_on = host_results.passed_on(unit, returned)
+        blocks = [self._assembled(block, passed_on) for block in unit.blocks]
+        unit = dataclasses.replace(unit, blocks=blocks)
         assemble.refuse_if_in_kernel(unit)
         return unit

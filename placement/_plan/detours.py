@@ -6,49 +6,28 @@ donated buffer.
 
 import collections
 import dataclasses
-from collections.abc import Sequence
 
-import jax
 from jax.extend.core import Var
 
 from placement import _jaxprs
 from placement._compat import equations
-from placement._passes.ir import Block, HostSegment, Unit, await_p
-from placement._primitives.definitions import inline_p
+from placement._passes.ir import Block, HostSegment, Unit
+from placement._passes.streaming import host_results
 
 
 def made_visible(block: Block) -> Block:
     """The block of a whole program, with a store after each result that passes the device."""
-    return _with_stores(block, _returned(block, [True] * len(block.outvars)))
-
-
-def _returned(block: Block, is_returned: Sequence[bool]) -> set[Var]:
-    """The values that the program returns, perhaps through barriers, and that nothing reads."""
-    returned = set(_jaxprs.variables(x for x, it_is in zip(block.outvars, is_returned) if it_is))
-    read: set[Var] = set()
-    for unit in reversed(block.units):
-        eqn = unit.eqns[0]
-        if eqn.primitive not in (jax.lax.optimization_barrier_p, await_p):
-            read.update(unit.inputs)
-            continue
-        for source, result in zip(eqn.invars, eqn.outvars):
-            if isinstance(source, Var) and result in read:
-                read.add(source)
-            elif isinstance(source, Var) and result in returned:
-                returned.add(source)
-    return returned - read
+    return _with_stores(block, host_results.returned_by(block, [True] * len(block.outvars)))
 
 
 def _with_stores(block: Block, returned: set[Var]) -> Block:
     units: list[Unit] = []
     for unit in block.units:
-        eqn = unit.eqns[0]
         if unit.segment is not None and _has_detours(unit.segment):
             units += _through_the_device(unit, unit.segment, returned)
         elif unit.blocks:
-            is_call = eqn.primitive is inline_p or eqn.primitive.name == equations.JIT
-            is_returned = [is_call and var in returned for var in eqn.outvars]
-            blocks = [_with_stores(b, _returned(b, is_returned)) for b in unit.blocks]
+            passed_on = host_results.passed_on(unit, returned)
+            blocks = [_with_stores(b, host_results.returned_by(b, passed_on)) for b in unit.blocks]
             units.append(dataclasses.replace(unit, blocks=blocks))
         else:
             units.append(unit)
@@ -57,7 +36,7 @@ def _with_stores(block: Block, returned: set[Var]) -> Block:
 
 def _has_detours(segment: HostSegment) -> bool:
     is_region = segment.route == "compute_on" and not segment.background
-    return is_region and segment.target.streaming.detours_results
+    return is_region and segment.target.asked.detours_results
 
 
 def _through_the_device(unit: Unit, segment: HostSegment, returned: set[Var]) -> list[Unit]:

@@ -32,12 +32,19 @@ def _no_mark(value=None, **_):
     return _no_mark if value is None else value
 
 
+def _on_the_device(tree):
+    def move(leaf):
+        return leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.device_put(leaf)
+
+    return jax.tree.map(move, tree)
+
+
 _no_mark.effect = placement.on_host.effect
 _UNMARKED = {
     "on_host": _no_mark,
     "on_device": _no_mark,
-    "to_host": jax.device_put,
-    "to_device": jax.device_put,
+    "to_host": _on_the_device,
+    "to_device": _on_the_device,
 }
 
 

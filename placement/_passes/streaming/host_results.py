@@ -14,11 +14,13 @@ import dataclasses
 import math
 from collections.abc import Collection, Sequence
 
+import jax
 from jax.extend.core import Var
 
 from placement import _jaxprs
+from placement._compat import equations
 from placement._passes import routes
-from placement._passes.ir import Block, Part, Unit, eqns_of, inputs_of
+from placement._passes.ir import Block, Part, Unit, await_p, eqns_of, inputs_of
 from placement._passes.schedule import Group
 from placement._passes.streaming import limits, parts
 from placement._targets.target import Target
@@ -27,22 +29,46 @@ from placement._targets.target import Target
 _LARGEST_SHARE = 1 / 3
 
 
+def returned_by(block: Block, is_returned: Sequence[bool]) -> set[Var]:
+    """The values that the program returns, perhaps through barriers, and that nothing reads.
+
+    `is_returned` says that of each result of `block`, as far as the code around it goes.
+    """
+    returned = set(_jaxprs.variables(x for x, it_is in zip(block.outvars, is_returned) if it_is))
+    read: set[Var] = set()
+    for unit in reversed(block.units):
+        eqn = unit.eqns[0]
+        if eqn.primitive not in (jax.lax.optimization_barrier_p, await_p):
+            read.update(unit.inputs)
+            continue
+        for source, result in zip(eqn.invars, eqn.outvars):
+            if isinstance(source, Var) and result in read:
+                read.add(source)
+            elif isinstance(source, Var) and result in returned:
+                returned.add(source)
+    return returned - read
+
+
+def passed_on(unit: Unit, returned: Collection[Var]) -> list[bool]:
+    """`is_returned` for the blocks of `unit`. The compiler inlines calls, but no control flow."""
+    eqn = unit.eqns[0]
+    is_inlined = eqn.primitive.name in (*equations.CALLS, equations.SHARD_MAP)
+    return [is_inlined and var in returned for var in eqn.outvars]
+
+
 def in_parts(
-    block: Block, groups: Sequence[Group], target: Target, is_returned: bool, donates: bool
+    block: Block, groups: Sequence[Group], target: Target, returned: set[Var], donates: bool
 ) -> Block | None:
     """`block` with such groups split into parts, or `None` if it has no such group.
 
     Args:
-        is_returned: Whether the results of `block` are those of the program.
+        returned: As `returned_by` gives them.
         donates: Whether the program is given arguments in host memory to write over.
     """
     if not any(group.route == "compute_on" for group in groups):
         return None
     read = {var for group in groups for var in inputs_of(group.units)}
     results = set(_jaxprs.variables(block.outvars))
-    returned: set[Var] = set()
-    if is_returned:
-        returned = results - read
 
     units: list[Unit] = []
     is_changed = False

@@ -71,6 +71,8 @@ class _Rewriter:
             if equations.is_update(eqn) and eqn.outvars[0] in self._to_be_stored:
                 self._to_be_stored.update(_jaxprs.variables(eqn.invars[:1]))
         self._dropped: set[JaxprEqn] = set()
+        # The arrays that the host has updated. A later write in place would need all of one.
+        self._from_host_work: set[Var] = set()
 
     def rewritten(self, unit: Unit) -> list[Unit]:
         eqn = unit.eqns[0]
@@ -89,11 +91,15 @@ class _Rewriter:
         if obstacle:
             return [unit.noting(f"{eqn.primitive.name} takes a whole array: {obstacle}")]
         if not equations.is_update(eqn):
-            return _access(unit, source, eqn.outvars[0], sharding)
+            return _access(unit, source, eqn.outvars[0], sharding, _for_rows(scope))
         stored = self._result_of(eqn, source)
+        self._from_host_work.add(stored)
         # Whatever else reads the updated array on the device fetches it from host memory.
         fetch = Unit((equations.transfer(stored, eqn.outvars[0], eqn),), scope)
-        return [*_access(unit, source, stored, sharding), fetch]
+        mark = _for_rows(scope)
+        if scope.devices > 1 and scope.mark is not None and self._target.streaming.copies_windows:
+            mark = scope.mark  # This pass then meets each shard's update as one on a single device.
+        return [*_access(unit, source, stored, sharding, mark), fetch]
 
     def _source_of(self, unit: Unit) -> Var | None:
         """The array in host memory of which `unit` reads or updates a few rows."""
@@ -124,6 +130,8 @@ class _Rewriter:
         eqn = unit.eqns[0]
         scope = unit.scope
         if not equations.is_update(eqn) or not self._target.streaming.copies_windows:
+            return False
+        if source in self._from_host_work:
             return False
         update = Update(eqn)
         if _needs_callback(scope) or _unknown_types(eqn) or not _fits_int32(eqn):
@@ -211,12 +219,17 @@ def _obstacle(unit: Unit, target: Target, sharding: jax.NamedSharding | None) ->
     return ""
 
 
-def _access(unit: Unit, source: Var, result: Var, sharding: jax.NamedSharding | None) -> list[Unit]:
-    """The units that do what `unit` does, but to `source`, and define `result`."""
+def _for_rows(scope: Scope) -> Mark:
+    assert scope.mark is not None
+    return Mark(f"rows for {scope.mark.name}", "host", line=scope.mark.line)
+
+
+def _access(
+    unit: Unit, source: Var, result: Var, sharding: jax.NamedSharding | None, mark: Mark
+) -> list[Unit]:
+    """The units that do under `mark` what `unit` does, but to `source`, and define `result`."""
     eqn = unit.eqns[0]
     scope = unit.scope
-    assert scope.mark is not None
-    mark = Mark(f"rows for {scope.mark.name}", "host", line=scope.mark.line)
     if scope.devices == 1:
         on_host = dataclasses.replace(scope, mark=mark)
         return [Unit((step,), on_host) for step in _on_one_device(eqn, source, result)]
