@@ -130,6 +130,9 @@ def _updated(array: jax.Array, *operands: jax.Array, update: Update) -> jax.Arra
         array = lax.dynamic_update_slice(array, new, place, allow_negative_indices=False)
         return array, None
 
+    # If an update follows a store directly, the CUDA compiler takes what is stored for the update's
+    # values, and replaces the array by an empty buffer or aborts.
+    array = lax.optimization_barrier(array)
     windows = update.windows(operands[:count])
     if update.count == 1:
         return write(array, [column[0] for column in windows])[0]

@@ -86,7 +86,7 @@ def test_weights():
 @pytest.mark.slow
 def test_activations():
     gradient = lambda names: jax.grad(names["long_loss"])  # noqa: E731
-    assert run(gradient, [], normal(4, 128, 128), normal(4096, 128), says="8 stores") == "device"
+    assert run(gradient, [], normal(4, 128, 128), normal(4096, 128), says="5 stores") == "device"
 
 
 @isolated

@@ -197,3 +197,20 @@ def test_the_gradient_of_a_loop_on_the_host_runs_under_a_plain_jit():
 
     w, x = jnp.arange(1.0, 5), jnp.linspace(0, 1, 4)
     np.testing.assert_allclose(gradient(on_host(loop))(w, x)[1], gradient(loop)(w, x)[1], rtol=1e-5)
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize("write", ["slice", "set", "add"])
+@pytest.mark.parametrize("mark", [on_device, on_host], ids=["on_device", "on_host"])
+def test_a_write_in_place_keeps_the_rest_of_an_array_that_was_just_stored(mark, write):
+    def write_to_new(mark, store, new, at):
+        cache = mark(lambda: jnp.full((4, 64, 8), 3.0))()
+        return store(scanned_programs.WRITES[write])(cache, new, at)
+
+    args = jnp.ones((4, 1, 8)), np.int32([5, 6, 7, 8])
+    with everything_is_large(LEAST_TABLE=64):
+        marks = mark(outputs="host"), on_device(outputs="host")
+        marked = placement.jit(lambda *args: write_to_new(*marks, *args), rehearse=REHEARSE)
+        assert "writes only" in reasons(marked.plan(*args))
+        found = to_device(marked(*args))
+    np.testing.assert_array_equal(found, write_to_new(lambda f: f, lambda f: f, *args))

@@ -185,7 +185,20 @@ def _cache(rng, length):
 
     outputs = "device", "host"
 
+    origin = rng.choice(["argument", "argument", "device", "host", "constant"])
+
     def make(marks, _):
+        def made(cache):
+            if origin == "constant":
+                return marks.store(jnp.ones(cache.shape, dtype))
+            if origin == "argument":
+                return cache
+            return getattr(marks, origin)(lambda cache: cache + 1, outputs="host")(cache)
+
+        decode = make_decoder(marks)
+        return lambda cache, x, at: decode(made(cache), x, at)
+
+    def make_decoder(marks):
         def attend(x, old, at):
             new = WRITES[write](old, x, at)
             return READS[read](old, new, at).astype(dtype) % 4, new
@@ -223,7 +236,9 @@ def _cache(rng, length):
         return {"tokens": tokens, "read only": read_only, "branch": branch}.get(form, stack)
 
     spec = rng.choice([P(), P(None, "x"), P(None, None, "x")])
-    return Program(make, cache, (x, at), spec, (write, read, side, form, dtype, at, options))
+    return Program(
+        make, cache, (x, at), spec, (write, read, side, form, origin, dtype, at, options)
+    )
 
 
 def _with_the_schedule_of_a_gpu(fun, way, donated):

@@ -97,7 +97,8 @@ class _Rewriter:
         # Whatever else reads the updated array on the device fetches it from host memory.
         fetch = Unit((equations.transfer(stored, eqn.outvars[0], eqn),), scope)
         mark = _for_rows(scope)
-        if scope.devices > 1 and scope.mark is not None and self._target.streaming.copies_windows:
+        is_by_shard = scope.devices > 1 and _touches_few_rows(eqn, scope.devices)
+        if is_by_shard and scope.mark is not None and self._target.streaming.copies_windows:
             mark = scope.mark  # This pass then meets each shard's update as one on a single device.
         return [*_access(unit, source, stored, sharding, mark), fetch]
 
@@ -183,10 +184,10 @@ def _unknown_types(eqn: JaxprEqn) -> str:
     return ""
 
 
-def _touches_few_rows(eqn: JaxprEqn) -> bool:
+def _touches_few_rows(eqn: JaxprEqn, shards: int = 1) -> bool:
     if eqn.primitive.name not in equations.ROW_ACCESSES:
         return False
-    size = _jaxprs.nbytes(eqn.invars[0].aval)
+    size = _jaxprs.nbytes(eqn.invars[0].aval) // shards
     if equations.is_update(eqn):
         rows = eqn.invars[1:]
     else:

@@ -14,7 +14,7 @@ from placement._passes.streaming import layers, pieces, stacks
 
 
 def prepared(body: Block, scan: JaxprEqn) -> Block:
-    body = assemble.without_dead_work(_opened(body))
+    body = assemble.without_dead_work(stacks.without_round_trips(_opened(body)))
     body = _with_stacked_stores_apart(body, scan)
     body = _with_writes_that_reach_stacks(body, scan)
     _, _, carry, steps = equations.Loop(scan).split(body.invars)
