@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.core import AbstractValue
+from jax.core import AbstractValue, ShapedArray
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
@@ -17,24 +18,24 @@ from placement._compat import lowering, tracing, wrappers
 from placement._compat.lowering import Context, Values
 from placement._compat.updates import Update
 from placement._lower import shardings
-from placement._passes.streaming import pieces
+from placement._passes.streaming import pieces, staging
 from placement._targets import platforms
 
 Operation = Callable[..., jax.Array]
 
 
-def _lower_fetch(ctx: Context, value: ir.Value) -> Values:
+def _lower_move(ctx: Context, value: ir.Value, *, kind: str) -> Values:
     if not platforms.named(lowering.platform_of(ctx)).is_accelerator:
         return [value]
-    return [lowering.in_memory(value, "device")]
+    return [lowering.in_memory(value, kind)]
 
 
-_fetch_p = _jaxprs.primitive("fetch", _lower_fetch, lambda aval: [aval])
+_move_p = _jaxprs.primitive("move", _lower_move, lambda aval, kind: [aval])
 
 
 def fetch(value: jax.Array) -> jax.Array:
     """`to_device` for code that is lowered on bare arrays, whose types name no memory."""
-    return _fetch_p.bind(value)[0]
+    return _move_p.bind(value, kind="device")[0]
 
 
 def _lowered_as(primitive: Primitive, overlaps: bool = False) -> Callable[[Operation], Operation]:
@@ -114,6 +115,29 @@ def _blank(*, aval: AbstractValue) -> jax.Array:
     return jnp.zeros(stored.shape, stored.dtype)
 
 
+def _lower_refill(ctx: Context, value: ir.Value, *, axis: int, aval: ShapedArray) -> Values:
+    length = aval.shape[axis]
+    count, rows = staging.pieces_of(aval, axis, least=2)
+
+    def refill(array: jax.Array) -> list[jax.Array]:
+        def store_piece(index: jax.Array, stack: jax.Array) -> jax.Array:
+            start = jnp.minimum(index * rows, length - rows)
+            piece = lax.dynamic_slice_in_dim(array, start, rows, axis, allow_negative_indices=False)
+            if _jaxprs.in_host_memory(ctx.avals_in[0]):
+                piece = fetch(piece)
+            (piece,) = _move_p.bind(piece, kind="pinned_host")
+            return lax.dynamic_update_slice_in_dim(
+                stack, piece, start, axis, allow_negative_indices=False
+            )
+
+        return [lax.fori_loop(np.int32(0), np.int32(count), store_piece, jnp.zeros_like(array))]
+
+    return lowering.lower_untyped(ctx, refill, [value])
+
+
+mlir.register_lowering(pieces.refill_p, _lower_refill, cacheable=False)
+
+
 @_lowered_as(pieces.update_p)
 def _updated(array: jax.Array, *operands: jax.Array, update: Update) -> jax.Array:
     count = len(update.eqn.invars) - 1
@@ -130,9 +154,6 @@ def _updated(array: jax.Array, *operands: jax.Array, update: Update) -> jax.Arra
         array = lax.dynamic_update_slice(array, new, place, allow_negative_indices=False)
         return array, None
 
-    # If an update follows a store directly, the CUDA compiler takes what is stored for the update's
-    # values, and replaces the array by an empty buffer or aborts.
-    array = lax.optimization_barrier(array)
     windows = update.windows(operands[:count])
     if update.count == 1:
         return write(array, [column[0] for column in windows])[0]

@@ -182,7 +182,7 @@ def _is_copy(eqn: JaxprEqn) -> bool:
     """Whether `eqn` copies data between the memories."""
     if eqn.primitive is callback_p:
         return bool(eqn.params["segment"].staged)
-    return _jaxprs.is_transfer(eqn) or eqn.primitive is pieces.update_p
+    return _jaxprs.is_transfer(eqn) or eqn.primitive in (pieces.update_p, pieces.refill_p)
 
 
 def _is_region(eqn: JaxprEqn) -> bool:

@@ -31,7 +31,7 @@ def ask_for_those_needed(ctx: lowering.Context) -> None:
         if platform.is_accelerator:
             wrappers.finish_with(_put_barriers_after_fetches_in_branches)
             wrappers.finish_with(_fetch_mistyped_arguments)
-        if platform.detours_results:
+        if platform.detours_results and lowering.device_count(ctx) == 1:
             wrappers.finish_with(_donate_to_later_regions)
     if platform.fails_on_equal_donations:
         wrappers.finish_with(_donate_once_for_equal_results)
@@ -257,6 +257,7 @@ def _donate_to_later_regions(module: ir.Module) -> None:
             size = math.prod(argument.type.shape), str(argument.type.element_type)
             pairs[size].append((times[made.owner.operation], attrs))
     for group in pairs.values():
+        # Each argument takes the result one region later, and the last take those of the first.
         group.sort(key=lambda pair: pair[0])
         first_time, _ = group[0]
         shift = sum(time == first_time for time, _ in group)

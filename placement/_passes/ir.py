@@ -49,6 +49,7 @@ class Scope:
         stacks_on_host: Whether a scan around it stacks results in host memory, or may fetch its
             steps ahead. A barrier before such a store would make the compiler hold the whole stack
             on the device, and one before such a fetch would hold that back.
+        in_loop: Whether it is inside a loop.
         trace: The JAX traceback of the enclosing equations.
         line: The user's line to give if that traceback has none.
     """
@@ -60,6 +61,7 @@ class Scope:
     mark: Mark | None = None
     on_host_memory: bool = False
     stacks_on_host: bool = False
+    in_loop: bool = False
     trace: Traceback = None
     line: str = ""
 
@@ -85,7 +87,8 @@ class Scope:
         if eqn.primitive.name == equations.SHARD_MAP:
             devices = equations.ShardMap(eqn).automatic_devices
         trace = joined(eqn.source_info.traceback, self.trace)
-        return dataclasses.replace(self, devices=devices, trace=trace)
+        in_loop = self.in_loop or eqn.primitive.name in equations.LOOPS
+        return dataclasses.replace(self, devices=devices, trace=trace, in_loop=in_loop)
 
 
 def passed_in(shardings: Shardings, operands: Sequence[Atom], invars: Sequence[Var]) -> Shardings:

@@ -78,8 +78,7 @@ def _is_placed_whole(jaxpr: Jaxpr, machine: Machine) -> bool:
         return True
     if not inside.marks or not machine.target_of(jaxpr).streaming.copies_windows:
         return False
-    first, *others = jaxpr.eqns
-    if first.primitive is program_p and not any(eqn.invars for eqn in others):
+    if [eqn.primitive for eqn in jaxpr.eqns] == [program_p]:
         return False
     return _uses_host_memory(jaxpr)
 

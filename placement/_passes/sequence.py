@@ -20,6 +20,7 @@ from placement._passes.streaming import (
     chain,
     host_results,
     order,
+    origins,
     parts,
     pipeline,
     rows,
@@ -47,6 +48,8 @@ class Passes:
     def run(self, jaxpr: Jaxpr, scope: Scope, operands: Sequence[Atom]) -> Block:
         block = self._placed(jaxpr, scope, operands)
         block = self._assembled(block, [True] * len(block.outvars))
+        if self._target.streaming.copies_windows:
+            block = origins.made_writable(block)
         packing.check_transfer_limit(block, self._target, scope.function)
         return block
 

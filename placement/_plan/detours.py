@@ -61,7 +61,10 @@ def waiting_for_donations(block: Block) -> list[Var]:
     waiting: list[Var] = []
     for segment in filter(_has_detours, block.segments()):
         stored = [var for var in segment.outvars if _jaxprs.in_host_memory(var.aval)]
-        if segment.units[0].scope.devices > 1:
+        scope = segment.units[0].scope
+        if scope.in_loop:
+            continue  # The estimate has counted the results of each trip.
+        if not host_results.can_pass_buffers_on(scope):
             waiting += stored
             continue
         for size in {_jaxprs.nbytes(var.aval) for var in stored}:

@@ -237,6 +237,9 @@ def _host_memory_traffic(eqns: Iterable[JaxprEqn]) -> tuple[int, int]:
             stored += _crossing_bytes(_partners(eqn.outvars, eqn.invars))
         elif eqn.primitive in (pieces.with_layer_p, pieces.with_step_p):
             stored += _crossing_bytes(_partners(eqn.invars[:1], eqn.invars[1:]))
+        elif eqn.primitive is pieces.refill_p:
+            stored += _jaxprs.total_bytes(eqn.outvars)
+            fetched += _jaxprs.total_bytes(_partners(eqn.invars, eqn.outvars))
         elif eqn.primitive is pieces.update_p:
             update = pieces.update_of(eqn)
             size = _jaxprs.nbytes(update.values.aval)

@@ -208,9 +208,9 @@ def test_a_write_in_place_keeps_the_rest_of_an_array_that_was_just_stored(mark, 
         return store(scanned_programs.WRITES[write])(cache, new, at)
 
     args = jnp.ones((4, 1, 8)), np.int32([5, 6, 7, 8])
-    with everything_is_large(LEAST_TABLE=64):
+    with everything_is_large(LEAST_TABLE=64, COST_OF_WINDOW=64):
         marks = mark(outputs="host"), on_device(outputs="host")
         marked = placement.jit(lambda *args: write_to_new(*marks, *args), rehearse=REHEARSE)
-        assert "writes only" in reasons(marked.plan(*args))
+        assert "writes only" in reasons(marked.plan(*args)), marked.plan(*args)
         found = to_device(marked(*args))
     np.testing.assert_array_equal(found, write_to_new(lambda f: f, lambda f: f, *args))

@@ -106,7 +106,7 @@ def _loss(rng, length):
 def _model(rng, length):
     make_loss, choices = _loss(rng, length)
     use = rng.choice(["forward", "gradient", "of the input", "update", "accumulate", "save"])
-    background = rng.random() < 0.5
+    background, starts_on_device = rng.random() < 0.5, rng.random() < 0.5
     weights = {name: _normal(rng, length, WIDTH, WIDTH) for name in "ab"}
     weights["bias"] = _normal(rng, length, WIDTH)
     if use in ("forward", "of the input"):
@@ -125,7 +125,10 @@ def _model(rng, length):
             def add(total, scale):
                 return each(jnp.add)(total, jax.grad(loss)(w, scale * x)), None
 
-            total, _ = lax.scan(add, each(jnp.zeros_like)(w), jnp.arange(1.0, 3))
+            start = each(jnp.ones_like)(w)
+            if starts_on_device:
+                start = marks.store(jax.tree.map(lambda w: jnp.ones(w.shape), w))
+            total, _ = lax.scan(add, start, jnp.arange(1.0, 3))
             return each(jnp.subtract)(w, total)
 
         def save(w, x):
@@ -177,7 +180,7 @@ READS = {
 def _cache(rng, length):
     write, read = rng.choice([*WRITES]), rng.choice([*READS])
     side = rng.choice(["device", "device", "host"])
-    form = rng.choice(["stack", "stack", "tokens", "carry", "read only", "branch"])
+    form = rng.choice(["stack", "stack", "tokens", "carry", "read only", "branch", "maybe"])
     dtype, options = rng.choice(["float32", "bfloat16", "int32"]), _scan_options(rng)
     cache = np.abs(6 * _normal(rng, length, BATCH, POSITIONS, WIDTH)).round().astype(dtype)
     x = np.ones((BATCH, 1, WIDTH), dtype)
@@ -218,6 +221,14 @@ def _cache(rng, length):
         def tokens(cache, x, at):
             return lax.fori_loop(0, 3, lambda i, s: stack(s[1], s[0], at + i), (x, cache))
 
+        def maybe(cache, x, at):
+            def token(state, number):
+                return lax.cond(
+                    number != 1, lambda x, c: stack(c, x, at), lambda *s: s, *state
+                ), None
+
+            return lax.scan(token, (x, cache), jnp.arange(3))[0]
+
         def carry(cache, x, at):
             def write_layer(x, cache, number):
                 cache = lax.dynamic_update_slice(cache, x[None], (number, 0, at[0], 0))
@@ -233,7 +244,8 @@ def _cache(rng, length):
 
         if form == "carry" and length:
             return carry
-        return {"tokens": tokens, "read only": read_only, "branch": branch}.get(form, stack)
+        forms = {"tokens": tokens, "read only": read_only, "branch": branch, "maybe": maybe}
+        return forms.get(form, stack)
 
     spec = rng.choice([P(), P(None, "x"), P(None, None, "x")])
     return Program(

@@ -9,6 +9,7 @@
 | `layers` | runs a part one layer at a time |
 | `host_results` | splits work on host memory alone, where CUDA would copy its results |
 | `steps`, `pipeline` | have a scan on CUDA fetch ahead, store behind and write in place |
+| `origins` | makes a new array fit to be written in place |
 | `order` | makes a write in place wait for the reads before it |
 | `staging` | chooses the arrays that reach a callback in pieces |
 | `pieces` | the primitives that read and write a piece of an array in host memory |

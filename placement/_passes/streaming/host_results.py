@@ -1,8 +1,9 @@
 """Streaming a segment that works on host memory alone, if its results would not stay there.
 
-On CUDA a result of a host region goes straight to host memory only if the program returns it, and
-nothing else reads it. Any other passes through the device, whole. And a result cannot be written
-over an operand, so one that takes the place of a donated argument needs a buffer of its own first.
+On CUDA a result of a host region goes straight to host memory only if the program returns it,
+perhaps as the carry of a loop, and nothing else reads it. Any other passes through the device,
+whole. And a result cannot be written over an operand, so one that takes the place of a donated
+argument or of a carry needs a buffer of its own first.
 
 So such a segment runs in parts. Each part writes into the donated buffers of the one before it that
 has results of the same size, so only the first of each size needs such a buffer. A part runs by
@@ -20,7 +21,7 @@ from jax.extend.core import Var
 from placement import _jaxprs
 from placement._compat import equations
 from placement._passes import routes
-from placement._passes.ir import Block, Part, Unit, await_p, eqns_of, inputs_of
+from placement._passes.ir import Block, Part, Scope, Unit, await_p, eqns_of, inputs_of
 from placement._passes.schedule import Group
 from placement._passes.streaming import limits, parts
 from placement._targets.target import Target
@@ -50,10 +51,14 @@ def returned_by(block: Block, is_returned: Sequence[bool]) -> set[Var]:
 
 
 def passed_on(unit: Unit, returned: Collection[Var]) -> list[bool]:
-    """`is_returned` for the blocks of `unit`. The compiler inlines calls, but no control flow."""
+    """`is_returned` for the blocks of `unit`: the results of a call, or the carry of a loop."""
     eqn = unit.eqns[0]
-    is_inlined = eqn.primitive.name in (*equations.CALLS, equations.SHARD_MAP)
-    return [is_inlined and var in returned for var in eqn.outvars]
+    outvars = []
+    if eqn.primitive.name in (*equations.CALLS, equations.SHARD_MAP):
+        outvars = eqn.outvars
+    elif eqn.primitive.name in equations.LOOPS:
+        outvars = eqn.outvars[: len(equations.Loop(eqn).split(eqn.invars)[2])]
+    return [var in returned for var in outvars]
 
 
 def in_parts(
@@ -72,11 +77,12 @@ def in_parts(
 
     units: list[Unit] = []
     is_changed = False
-    for group in groups:
+    for group in filter(lambda group: group.units, groups):
         made = [var for unit in group.units for var in unit.outputs]
         outputs = [var for var in made if var in read or var in results]
         stored = _large_in_host_memory(outputs)
-        is_wasteful = stored and (donates or not returned.issuperset(stored))
+        overwrites = donates or group.units[0].scope.in_loop
+        is_wasteful = stored and (overwrites or not returned.issuperset(stored))
         if is_wasteful and _is_large_work_on_host_memory(group, outputs):
             units += _streamed(group.units, outputs, returned, target)
             is_changed = True
@@ -103,10 +109,15 @@ def _is_large_work_on_host_memory(group: Group, outputs: Sequence[Var]) -> bool:
 
 
 def _streamed(
-    work: Sequence[Unit], outputs: Sequence[Var], returned: Collection[Var], target: Target
-) -> list[Unit]:
+    work: Sequence[Unit], outputs: Sequence[Var], returned: set[Var], target: Target
+) -> Sequence[Unit]:
     region = Block((), outputs, _one_unit_each(work, outputs))
     units = parts.in_phases(region, limits.LARGE_VALUE, leaving=set())
+    stored = _large_in_host_memory([var for unit in units for var in unit.outputs])
+    read = {var for unit in units for var in unit.inputs}
+    if returned.issuperset(_large_in_host_memory(outputs)) and not read.isdisjoint(stored):
+        # Nothing need cross, but a value that waits between two phases would.
+        units = parts.in_one_phase(region, limits.LARGE_VALUE)
 
     loop_from = _sizes_for_loops(units, returned)
     labelled = []
@@ -116,6 +127,11 @@ def _streamed(
             unit = dataclasses.replace(unit, part=part)
         labelled.append(unit)
     return routes.join(labelled, target)
+
+
+def can_pass_buffers_on(scope: Scope) -> bool:
+    """Whether we choose the buffers of results. In a loop or on a mesh, the compiler does."""
+    return scope.devices == 1 and not scope.in_loop
 
 
 def _sizes_for_loops(units: Sequence[Unit], returned: Collection[Var]) -> dict[Part, float]:
@@ -133,10 +149,12 @@ def _sizes_for_loops(units: Sequence[Unit], returned: Collection[Var]) -> dict[P
         elif all(var in returned and var not in read for var in values):
             loop_from[part] = limits.HUGE_FOR_HOST
             by_size[tuple(_jaxprs.nbytes(var.aval) for var in values)].append(part)
+        elif any(var in returned and var not in read for var in values):
+            loop_from[part] = limits.HUGE_FOR_HOST
         else:
             loop_from[part] = 2 * limits.LEAST_PART  # The loop moves nothing more.
-    if units[0].scope.devices > 1:
-        return loop_from  # There the compiler pairs the donated buffers with the results.
+    if not can_pass_buffers_on(units[0].scope):
+        return loop_from
 
     room = _LARGEST_SHARE * sum(map(_jaxprs.total_bytes, stored.values()))
     # A buffer that more parts share saves more.

@@ -99,6 +99,19 @@ def in_phases(
     return _with_parts(region, _Handover(phases, large, may_store).rewritten())
 
 
+def in_one_phase(region: Block, large: int) -> list[Unit]:
+    """The units of `region` in parts that each hold their own reductions."""
+    phase = _Phase()
+    after_large: set[Unit] = set()
+    for unit in region.units:
+        if unit.largest_value >= large or not after_large.isdisjoint(region.dependencies[unit]):
+            after_large.add(unit)
+            phase.large.append(unit)
+        else:
+            phase.small.append(unit)
+    return _with_parts(region, [phase])
+
+
 def _applies_weights(units: Sequence[Unit]) -> bool:
     """Whether the device multiplies other values by a matrix from host memory, as a model does.
 

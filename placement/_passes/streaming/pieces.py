@@ -36,6 +36,11 @@ def update_of(write: JaxprEqn) -> Update:
     return write.params["update"]
 
 
+# A copy of an array in either memory, stored in host memory in pieces along the parameter `axis`.
+# Its type is the parameter `aval`.
+refill_p = Primitive("store_in_pieces")
+refill_p.def_abstract_eval(lambda _, axis, aval: aval)
+
 INDEX = ShapedArray((), np.int32)
 # `scale * count + offset`, from its operand `count` and its other two parameters.
 index_p = Primitive("index")

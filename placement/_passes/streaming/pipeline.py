@@ -212,7 +212,8 @@ class _Pipeline:
             return
         # A callback would fetch the whole stack.
         host = dataclasses.replace(unit.host, route="compute_on")
-        self._replaced[reader] = [dataclasses.replace(unit, eqns=[read, *unit.eqns], host=host)]
+        unit = dataclasses.replace(unit, eqns=[read, *unit.eqns], host=host)
+        self._replaced[reader] = [*earlier, unit]
 
     def _fetch_ahead(self, fetches: Sequence[Unit], stack: Atom, whole: Var) -> None:
         fetch = fetches[0]

@@ -93,13 +93,13 @@ class _Rewriter:
         if not equations.is_update(eqn):
             return _access(unit, source, eqn.outvars[0], sharding, _for_rows(scope))
         stored = self._result_of(eqn, source)
-        self._from_host_work.add(stored)
+        mark = scope.mark
+        # Under the user's own mark, this pass will write the update of each shard in place.
+        if mark is None or not self._pays_in_place(unit, source, scope.devices):
+            mark = _for_rows(scope)
+            self._from_host_work.add(stored)
         # Whatever else reads the updated array on the device fetches it from host memory.
         fetch = Unit((equations.transfer(stored, eqn.outvars[0], eqn),), scope)
-        mark = _for_rows(scope)
-        is_by_shard = scope.devices > 1 and _touches_few_rows(eqn, scope.devices)
-        if is_by_shard and scope.mark is not None and self._target.streaming.copies_windows:
-            mark = scope.mark  # This pass then meets each shard's update as one on a single device.
         return [*_access(unit, source, stored, sharding, mark), fetch]
 
     def _source_of(self, unit: Unit) -> Var | None:
@@ -127,25 +127,31 @@ class _Rewriter:
                 known[stored] = known[source]
         return stored
 
-    def _can_write_in_place(self, unit: Unit, source: Var) -> bool:
+    def _pays_in_place(self, unit: Unit, source: Var, shards: int) -> bool:
+        """Whether `unit` is an update that the device had better write into each shard itself."""
         eqn = unit.eqns[0]
         scope = unit.scope
         if not equations.is_update(eqn) or not self._target.streaming.copies_windows:
             return False
-        if source in self._from_host_work:
+        if source in self._from_host_work or isinstance(scope.mark, _RowsMark):
             return False
-        update = Update(eqn)
         if _needs_callback(scope) or _unknown_types(eqn) or not _fits_int32(eqn):
             return False
+        update = Update(eqn)
         if scope.on_host and not update.overwrites:
             return False  # The mark asks for the host to compute it.
-        if not 0 < update.count <= max(1, _jaxprs.nbytes(source.aval) // limits.COST_OF_WINDOW):
+        most = _jaxprs.nbytes(source.aval) // shards // limits.COST_OF_WINDOW
+        return _touches_few_rows(eqn, shards) and 0 < update.count <= max(1, most)
+
+    def _can_write_in_place(self, unit: Unit, source: Var) -> bool:
+        if not self._pays_in_place(unit, source, 1):
             return False
-        if scope.devices == 1:
+        if unit.scope.devices == 1:
             return True
         sharding = self._shardings.get(source) or self._of_steps.get(source)
         if sharding is None:
             return False
+        update = Update(unit.eqns[0])
         return all(update.window[axis] == update.shape[axis] for axis in _split_axes(sharding))
 
     def _written_in_place(self, unit: Unit, source: Var) -> list[Unit]:
@@ -220,9 +226,13 @@ def _obstacle(unit: Unit, target: Target, sharding: jax.NamedSharding | None) ->
     return ""
 
 
+class _RowsMark(Mark):
+    """The mark of an access that this pass has given to the host, and so does not change again."""
+
+
 def _for_rows(scope: Scope) -> Mark:
     assert scope.mark is not None
-    return Mark(f"rows for {scope.mark.name}", "host", line=scope.mark.line)
+    return _RowsMark(f"rows for {scope.mark.name}", "host", line=scope.mark.line)
 
 
 def _access(

@@ -41,7 +41,7 @@ def with_whole_stacks(
         """`values`, on the device wherever `outer` has a stack to move. Stacks begin at `start`."""
         result: list[A | Var] = list(values)
         for index in range(start, len(outer)):
-            if _must_move_whole(outer[index].aval):
+            if must_move_whole(outer[index].aval):
                 result[index] = _jaxprs.on_device(values[index])
         return result
 
@@ -64,10 +64,10 @@ def has_whole_stacks(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name != equations.SCAN:
         return False
     _, _, carry, stacks = equations.Loop(eqn).split(eqn.invars)
-    return any(_must_move_whole(atom.aval) for atom in (*stacks, *eqn.outvars[len(carry) :]))
+    return any(must_move_whole(atom.aval) for atom in (*stacks, *eqn.outvars[len(carry) :]))
 
 
-def _must_move_whole(stack: AbstractValue) -> bool:
+def must_move_whole(stack: AbstractValue) -> bool:
     """Whether the TPU compiler would fail to slice `stack` in host memory.
 
     It moves data between the memories in tiles of 8 by 128 values. It lays a stack out so as to

@@ -51,18 +51,18 @@ def axes(operands: Sequence[Var], shardings: Shardings, devices: int) -> dict[Va
     return chosen
 
 
-def pieces_of(aval: ShapedArray, axis: int) -> tuple[int, int]:
+def pieces_of(aval: ShapedArray, axis: int, least: int = 1) -> tuple[int, int]:
     """How many pieces an array goes in, and their size along `axis`. The last two may overlap."""
     length = aval.shape[axis]
     rows = max(1, limits.LEAST_PART * length // _jaxprs.nbytes(aval))
-    count = math.ceil(length / rows)
+    count = max(least, math.ceil(length / rows))
     return count, math.ceil(length / count)
 
 
 def _free_axes(array: Var, shardings: Shardings, devices: int) -> list[int]:
     """The axes along which `array` can be cut, if it is sharded like the arguments of its shape.
 
-    Those that give small pieces come first.
+    The first axis that gives pieces below `HUGE_VALUE` comes first, or else the longest.
     """
     shape = array_type(array).shape
     specs = [x.spec for var, x in shardings.items() if array_type(var).shape == shape]

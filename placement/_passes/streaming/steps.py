@@ -106,7 +106,7 @@ def _opened(block: Block) -> Block:
 
 
 def _with_stacked_stores_apart(body: Block, scan: JaxprEqn) -> Block:
-    """What host work stacks in host memory passes through the device anyway."""
+    """`body`, with the device storing what host work stacks, which passes through it anyway."""
     carried = len(equations.Loop(scan).split(scan.invars)[2])
     stacked = set(_jaxprs.variables(body.outvars[carried:]))
     stacked.difference_update(*(_jaxprs.variables(eqn.invars) for eqn in eqns_of(body.units)))
@@ -138,17 +138,17 @@ def _with_writes_that_reach_stacks(body: Block, scan: JaxprEqn) -> Block:
         versions = versions_of(step, body)
         of_steps.update(versions)
         writes = [eqn for eqn in eqns_of(body.units) if not set(versions).isdisjoint(eqn.outvars)]
-        written = [eqn.invars[0] for eqn in writes]
-        is_returned = [var for var in returned if var in versions] == versions[-1:]
-        if written != versions[:-1] or not is_returned or versions[-1] not in stacked:
+        is_chain = [eqn.invars[0] for eqn in writes] == versions[:-1]
+        returns_only_last = [var for var in returned if var in versions] == versions[-1:]
+        if not (is_chain and returns_only_last and versions[-1] in stacked):
             stuck.update(versions)
     units: list[Unit] = []
     for unit in body.units:
-        affected = of_steps if unit.blocks else stuck
-        if affected.isdisjoint(unit.inputs):
-            units.append(unit)
-        else:
+        may_write_inside = unit.blocks and not of_steps.isdisjoint(unit.inputs)
+        if may_write_inside or not stuck.isdisjoint(unit.inputs):
             units += writing_whole(unit)
+        else:
+            units.append(unit)
     return body.with_units(units)
 
 
