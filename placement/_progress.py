@@ -15,17 +15,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import AbstractValue
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
 from placement import _jaxprs, _pytrees
 from placement._compat import effects, equations, tracing, transforms
 from placement._compat.tracing import Jaxpr
-from placement._errors import OptionTypeError
+from placement._errors import OptionTypeError, PlacementError
 from placement._host import clients
 from placement._host.bodies import Body, Call, Type
-from placement._passes.streaming import pieces, stacks
 from placement._primitives.definitions import bind_traced, progress_p
 from placement._primitives.rules import bind_python
 from placement._user_function import LATER, UserFunction, decorator
@@ -105,6 +103,7 @@ class _Bars:
     """
 
     def __init__(self, options: dict[str, Any], line: str) -> None:
+        self.line = line
         try:
             import tqdm.auto
         except ImportError as error:
@@ -253,8 +252,12 @@ def _scan(eqn: JaxprEqn, bars: _Bars, *operands: jax.Array) -> Sequence[jax.Arra
     _, consts, carry, xs = scan.split(operands)
     length = scan.length
     carried = len(carry)
-    steps = scan.split(scan.body.invars)[3]
-    ys = [_blank(var.aval) for var in eqn.outvars[carried:]]
+    if any(_jaxprs.in_host_memory(var.aval) for var in eqn.outvars[carried:]):
+        raise PlacementError(
+            f"`placement.progress` ({bars.line}) cannot put a bar on a scan that stacks its "
+            "results in host memory. Put the bar on a loop around that scan, or leave it out."
+        )
+    ys = [ad.zeros_like_aval(var.aval) for var in eqn.outvars[carried:]]
     if length == 0:
         return _in_chunks(lambda _: False, lambda state: state, [*carry, *ys], bars, 0)
 
@@ -264,32 +267,18 @@ def _scan(eqn: JaxprEqn, bars: _Bars, *operands: jax.Array) -> Sequence[jax.Arra
             i = length - 1 - done
         else:
             i = done
-        slices = [_step_of(x, i, var.aval) for x, var in zip(xs, steps)]
+        options = {"axis": 0, "allow_negative_indices": False}
+        slices = [lax.dynamic_index_in_dim(x, i, keepdims=False, **options) for x in xs]
         outs = tracing.evaluate(scan.body, *consts, *carry, *slices)
-        ys = [_with_step(y, out, i) for y, out in zip(ys, outs[carried:])]
+        ys = [
+            lax.dynamic_update_index_in_dim(y, out, i, **options)
+            for y, out in zip(ys, outs[carried:])
+        ]
         return done + 1, outs[:carried], ys
 
     start = jnp.int32(0), list(carry), ys
     _, carry, ys = _in_chunks(lambda state: state[0] < length, step, start, bars, length)
     return [*carry, *ys]
-
-
-def _blank(aval: AbstractValue) -> Any:
-    if _jaxprs.in_host_memory(aval):
-        return pieces.blank_p.bind(aval=aval)
-    return ad.zeros_like_aval(aval)
-
-
-def _step_of(stack: jax.Array, index: Any, aval: AbstractValue) -> jax.Array:
-    if _jaxprs.in_host_memory(aval) and not stacks.must_move_whole(jax.typeof(stack)):
-        return pieces.step_p.bind(stack, index, aval=aval)
-    return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
-
-
-def _with_step(stack: jax.Array, step: jax.Array, index: Any) -> jax.Array:
-    if _jaxprs.in_host_memory(jax.typeof(stack)):
-        return pieces.with_step_p.bind(stack, step, index)
-    return lax.dynamic_update_index_in_dim(stack, step, index, 0, allow_negative_indices=False)
 
 
 def _while(eqn: JaxprEqn, bars: _Bars, *operands: jax.Array) -> Sequence[jax.Array]:

@@ -49,6 +49,7 @@ class Scope:
         stacks_on_host: Whether a scan around it stacks results in host memory, or may fetch its
             steps ahead. A barrier before such a store would make the compiler hold the whole stack
             on the device, and one before such a fetch would hold that back.
+        stacked_steps: On CUDA, the shapes of the steps that scans around it stack in host memory.
         in_loop: Whether it is inside a loop.
         trace: The JAX traceback of the enclosing equations.
         line: The user's line to give if that traceback has none.
@@ -61,6 +62,7 @@ class Scope:
     mark: Mark | None = None
     on_host_memory: bool = False
     stacks_on_host: bool = False
+    stacked_steps: frozenset[tuple[int, ...]] = frozenset()
     in_loop: bool = False
     trace: Traceback = None
     line: str = ""

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from placement import _jaxprs
 from placement._compat import equations
-from placement._compat.tracing import Atom, Jaxpr
+from placement._compat.tracing import Atom, Jaxpr, array_type
 from placement._passes import assemble, loops, overlap, packing, routes, schedule, sides
 from placement._passes.inline import Inliner, WorkFinder
 from placement._passes.ir import Block, Scope, Shardings, Unit, passed_in
@@ -124,11 +124,7 @@ class Passes:
         """
         loop = equations.Loop(eqn)
         _, _, carry, sliced = loop.split(eqn.invars)
-        inner = scope.inside(eqn)
-        may_fetch_ahead = self._target.streaming.copies_windows and pipeline.has_host_stacks(eqn)
-        stacked = eqn.outvars[len(carry) :]
-        if may_fetch_ahead or any(_jaxprs.in_host_memory(var.aval) for var in stacked):
-            inner = dataclasses.replace(inner, stacks_on_host=True)
+        inner = self._inside_loop(eqn, scope, eqn.outvars[len(carry) :])
         blocks = []
         for body, constants in zip(equations.subjaxprs(eqn), loop.constants()):
             block = self._inlined(body, inner, constants, [*constants, *carry])
@@ -138,6 +134,16 @@ class Passes:
                     self._shardings_of_steps[step] = whole.update(spec=jax.P(*whole.spec[1:]))
             blocks.append(self._with_routes(block))
         return blocks
+
+    def _inside_loop(self, eqn: JaxprEqn, scope: Scope, stacked: Sequence[Var]) -> Scope:
+        inner = scope.inside(eqn)
+        stored = [array_type(var) for var in stacked if _jaxprs.in_host_memory(var.aval)]
+        if self._target.streaming.copies_windows and pipeline.has_host_stacks(eqn):
+            steps = inner.stacked_steps.union(aval.shape[1:] for aval in stored)
+            return dataclasses.replace(inner, stacks_on_host=True, stacked_steps=steps)
+        if stored:
+            return dataclasses.replace(inner, stacks_on_host=True)
+        return inner
 
     def _chained(self, block: Block) -> Block:
         return chain.chained(block, self._shardings, self._target.streaming)

@@ -214,3 +214,65 @@ def test_a_write_in_place_keeps_the_rest_of_an_array_that_was_just_stored(mark, 
         assert "writes only" in reasons(marked.plan(*args)), marked.plan(*args)
         found = to_device(marked(*args))
     np.testing.assert_array_equal(found, write_to_new(lambda f: f, lambda f: f, *args))
+
+
+@pytest.mark.isolated
+def test_the_gradient_of_a_scan_over_blocks_of_layers():
+    def blocks(weights, x, mark):
+        layer = mark(lambda x, w: (jnp.tanh(x @ w), None))
+        block = jax.checkpoint(lambda x, weights: jax.lax.scan(layer, x, weights))
+        return jax.lax.scan(block, x, weights)[0].sum()
+
+    weights, x = jax.random.normal(jax.random.key(0), (4, 5, 8, 8)) / 2, jnp.ones((2, 8))
+    with everything_is_large(size=64), jax.default_matmul_precision("highest"):
+        gradient = jax.grad(lambda w: blocks(w, x, on_device))
+        found = placement.jit(gradient, rehearse=REHEARSE)(to_host(weights))
+        wanted = jax.grad(blocks)(weights, x, lambda f: f)
+    assert found.sharding.memory_kind == "pinned_host"
+    np.testing.assert_allclose(to_device(found), wanted, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.isolated(devices=4)
+def test_host_work_in_a_scan_reads_stacks_that_are_sharded_in_different_ways():
+    def scanned(mark, stacks, x):
+        mix, apply = mark(jnp.add), on_device(lambda x, w, c: (x * w + c, None))
+        return jax.lax.scan(lambda x, s: apply(x, mix(s[0], s[1]), s[2]), x, stacks)[0]
+
+    mesh, stack = jax.sharding.Mesh(jax.devices(), ("x",)), jnp.arange(128.0).reshape(4, 4, 8) / 99
+    specs = jax.P("x"), jax.P(), jax.P()
+    stacks = [jax.device_put(stack, jax.NamedSharding(mesh, spec)) for spec in specs]
+    with everything_is_large(size=64):
+        marked = placement.jit(lambda *args: scanned(on_host, *args), rehearse="gpu")
+        assert "one step ahead" in reasons(marked.plan(to_host(stacks), stack[0]))
+
+
+@pytest.mark.isolated(devices=4)
+def test_donated_leaves_of_one_size_may_be_sharded_in_different_ways():
+    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Explicit,))
+    shardings = [jax.NamedSharding(mesh, spec) for spec in (jax.P("x"), jax.P())]
+    leaves = to_host(jax.device_put([np.ones((8, 64), np.float32)] * 2, shardings))
+    double = on_host(lambda leaves: [2 * leaf for leaf in leaves], outputs="host")
+    with everything_is_large(size=256):
+        doubled = placement.jit(double, donate_argnums=0, rehearse=REHEARSE)(leaves)
+    np.testing.assert_array_equal(to_device(doubled), 2)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "lamb"])
+@pytest.mark.parametrize("steps", [None, 3])
+def test_an_update_of_small_stacks_sends_nothing_through_the_device(optimizer, steps):
+    optax = pytest.importorskip("optax")
+    chosen = getattr(optax, optimizer)(0.1)
+
+    @on_host(outputs="host")
+    def apply(weights, state, grads):
+        updates, state = chosen.update(grads, state, weights)
+        return optax.apply_updates(weights, updates), state
+
+    def train(weights, state, grads):
+        if steps is None:
+            return apply(weights, state, grads)
+        return jax.lax.fori_loop(0, steps, lambda _, run: apply(*run, grads), (weights, state))
+
+    weights = [f32(32, 1024, 1024)] * 3
+    stored = to_host((weights, jax.eval_shape(chosen.init, weights), weights))
+    assert plan(train, *stored, donate_argnums=(0, 1)).bytes_to_device < 1000

@@ -4,6 +4,7 @@ import io
 import sys
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import placement
@@ -77,3 +78,9 @@ def test_a_method_sees_changes_to_its_object(bars):
     trainer.steps = 5
     assert trainer.train(0) == 5
     assert [bar.finished_at for bar in bars] == [3, 5]
+
+
+def test_a_scan_that_stacks_in_host_memory_is_refused():
+    store = placement.progress(lambda x: jax.lax.map(placement.to_host, x))
+    with pytest.raises(placement.PlacementError, match="stacks its results in host memory"):
+        placement.jit(store)(jnp.ones((4, 8)))

@@ -13,7 +13,7 @@
 | `order` | makes a write in place wait for the reads before it |
 | `staging` | chooses the arrays that reach a callback in pieces |
 | `pieces` | the primitives that read and write a piece of an array in host memory |
-| `stacks` | moves whole the stacks that a scan on a TPU cannot slice |
+| `stacks` | moves whole the stacks that a scan cannot slice or fill |
 
 A rewrite applies only to what it knows to be safe. It leaves all else whole, with a note for the
 plan. `tests/memory/test_streaming_fuzz.py` compares the results with the unmarked program.

@@ -38,11 +38,32 @@ def only_those_used(
 
     `of_steps` has the shardings of the steps of stacks, which can only be updated in place.
     """
-    marked = [unit.eqns[0] for unit in units if unit.scope.mark]
-    if not any(map(_jaxprs.is_transfer, marked)):
+    if not any(unit.scope.mark and _jaxprs.is_transfer(unit.eqns[0]) for unit in units):
         return units
+    if target.streaming.copies_windows:
+        units = _past_weak_types(units)
+    marked = [unit.eqns[0] for unit in units if unit.scope.mark]
     rewriter = _Rewriter(marked, target, shardings, of_steps)
     return [new for unit in units for new in rewriter.rewritten(unit)]
+
+
+def _past_weak_types(units: Sequence[Unit]) -> list[Unit]:
+    """`units`, with accesses and stores reading past the casts that only change a weak type.
+
+    JAX puts those around an update of an array such as `jnp.full(shape, 0.0)`.
+    """
+    uncast: _jaxprs.Names = {}
+    out = []
+    for unit in units:
+        eqn = unit.eqns[0]
+        if eqn.primitive.name == equations.CAST:
+            (source,), (result,) = eqn.invars, eqn.outvars
+            if array_type(source).dtype == array_type(result).dtype:
+                uncast[result] = _jaxprs.read(source, uncast)
+        elif eqn.primitive.name in equations.ROW_ACCESSES or _jaxprs.is_transfer(eqn):
+            unit = unit.renamed(uncast)
+        out.append(unit)
+    return out
 
 
 class _Rewriter:

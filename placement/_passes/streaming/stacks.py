@@ -1,4 +1,4 @@
-"""Moving whole the stacks in host memory that a scan on a TPU cannot slice."""
+"""Moving whole the stacks in host memory that a scan cannot slice or fill step by step."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -26,22 +26,32 @@ _HUGE_STACK = 1 << 30
 def with_whole_stacks(
     eqn: JaxprEqn, scope: Scope, platform: Platform
 ) -> tuple[list[Unit], JaxprEqn, list[Unit]]:
-    """If `eqn` is a scan for a TPU, move whole the stacks that it cannot slice in host memory.
+    """If `eqn` is a scan, move whole the stacks that it cannot slice or fill in host memory.
+
+    Those are the ones that a TPU cannot slice, and the results that a scan around it stacks again.
 
     Returns the fetches before the loop, the loop, and the stores after it. The loop's body then
     makes round trips through host memory, which `without_round_trips` removes.
     """
-    if not platform.slices_only_tiles or not has_whole_stacks(eqn):
+    if eqn.primitive.name != equations.SCAN:
         return [], eqn, []
     scan = equations.Loop(eqn)
     body = scan.body
-    _, consts, carry, _ = scan.split(eqn.invars)
+    _, consts, carry, sliced = scan.split(eqn.invars)
+    stacked = [var for var in eqn.outvars[len(carry) :] if _jaxprs.in_host_memory(var.aval)]
+    whole: list[Atom] = [
+        var for var in stacked if tracing.array_type(var).shape in scope.stacked_steps
+    ]
+    if platform.slices_only_tiles:
+        whole += [atom for atom in (*sliced, *stacked) if _must_move_whole(atom.aval)]
+    if not whole:
+        return [], eqn, []
 
     def moved(outer: Sequence[Atom], values: Sequence[A], start: int) -> list[A | Var]:
         """`values`, on the device wherever `outer` has a stack to move. Stacks begin at `start`."""
         result: list[A | Var] = list(values)
         for index in range(start, len(outer)):
-            if must_move_whole(outer[index].aval):
+            if any(outer[index] is stack for stack in whole):
                 result[index] = _jaxprs.on_device(values[index])
         return result
 
@@ -64,10 +74,10 @@ def has_whole_stacks(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name != equations.SCAN:
         return False
     _, _, carry, stacks = equations.Loop(eqn).split(eqn.invars)
-    return any(must_move_whole(atom.aval) for atom in (*stacks, *eqn.outvars[len(carry) :]))
+    return any(_must_move_whole(atom.aval) for atom in (*stacks, *eqn.outvars[len(carry) :]))
 
 
-def must_move_whole(stack: AbstractValue) -> bool:
+def _must_move_whole(stack: AbstractValue) -> bool:
     """Whether the TPU compiler would fail to slice `stack` in host memory.
 
     It moves data between the memories in tiles of 8 by 128 values. It lays a stack out so as to
