@@ -19,6 +19,12 @@ class HostTimeout(TimeoutError):
     __module__ = "placement"
 
 
+class WorkerDied(RuntimeError):
+    """The process that ran a Python body has died. The message names the signal or exit status."""
+
+    __module__ = "placement"
+
+
 class OptionValueError(PlacementError, ValueError):
     """An option has a value that means nothing."""
 

@@ -55,7 +55,8 @@ def effect(user_fun: UserFunction, options: EffectOptions) -> Function:
 
     Under `vmap` it runs once for each element if any argument is batched. Where JAX cannot
     promise the count, tracing fails: in a vmapped `cond`, in a `while_loop` with a batched
-    predicate, and in `remat` under `grad`. Its results carry no derivative.
+    predicate, and in `remat` under `grad`. `placement.when` runs it for some elements only.
+    Its results carry no derivative.
 
     Examples:
         >>> import jax.numpy as jnp, placement

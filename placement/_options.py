@@ -3,20 +3,24 @@
 A mark's signature and the arguments in its docstring are made from these classes.
 """
 
+import concurrent.futures
 import dataclasses
 import numbers
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 import jax
 
+from placement._differences import FiniteDifference, finite_difference
 from placement._errors import OptionValueError
 from placement._user_function import UserFunction
 
 Via = Literal["auto", "compute_on", "callback"]
 Rule = Callable[..., tuple[Any, Any]] | None
-DenseRule = Callable[..., Any] | Literal["finite_difference"] | None
+DenseRule = Callable[..., Any] | FiniteDifference | Literal["finite_difference"] | None
+Catch = type[BaseException] | tuple[type[BaseException], ...] | None
 # Gets the option's name and value. It raises, or returns the value in its ordinary Python type.
 Check = Callable[[UserFunction, str, Any], Any]
 
@@ -76,15 +80,40 @@ def _capacity(user_fun: UserFunction, option: str, value: Any) -> int | None:
     return _count(user_fun, option, value, least=0)
 
 
+def _count_or_none(user_fun: UserFunction, option: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    return _count(user_fun, option, value)
+
+
+def _executor(user_fun: UserFunction, option: str, value: Any) -> object:
+    wanted = "a `concurrent.futures.Executor`, such as the `get_executor()` of a Dask client"
+    user_fun.require_type(option, value, (concurrent.futures.Executor, type(None)), wanted)
+    return value
+
+
+def _exceptions(user_fun: UserFunction, option: str, value: Any) -> Catch:
+    if value is None:
+        return None
+    kinds = value if isinstance(value, tuple) else (value,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise user_fun.invalid(option, value, "an exception class, or a tuple of them")
+    return kinds
+
+
 def _rule(user_fun: UserFunction, option: str, value: Any) -> Rule:
     user_fun.require_type(option, value, (Callable, type(None)), "a function")
     return value
 
 
 def _dense_rule(user_fun: UserFunction, option: str, value: Any) -> object:
-    if not (isinstance(value, str) and value == "finite_difference"):
-        wanted = 'a function, or "finite_difference"'
-        user_fun.require_type(option, value, (Callable, type(None)), wanted)
+    is_named = isinstance(value, str) and value == "finite_difference"
+    if is_named:
+        return FiniteDifference()
+    wanted = 'a function, or "finite_difference", or `placement.finite_difference(step)`'
+    if value is finite_difference:
+        raise user_fun.invalid(option, value, "what it returns: `placement.finite_difference()`")
+    user_fun.require_type(option, value, (Callable, FiniteDifference, type(None)), wanted)
     return value
 
 
@@ -190,7 +219,7 @@ class BodyOptions:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RuleOptions:
-    """How a Python body with a value is differentiated and spread. `Body` has these too."""
+    """How a Python body with a value is differentiated, and where it runs. `Body` has these too."""
 
     jvp: Rule = field(
         default=None,
@@ -215,7 +244,7 @@ class RuleOptions:
             _dense_rule,
             "Takes the arguments of `fun`, and returns what `jax.jacobian(fun, argnums)` would. It "
             'serves each mode that has no rule above. `"finite_difference"` takes central '
-            "differences of `fun`.",
+            "differences of `fun`, and `placement.finite_difference` sets their step and scheme.",
         ),
     )
     hessian: DenseRule = field(
@@ -232,9 +261,31 @@ class RuleOptions:
             _positions, "The positional arguments that `jacobian` and `hessian` cover."
         ),
     )
-    workers: int = field(
-        default=1,
-        metadata=_about(_count, "How many calls of it and its rules may run at once, on threads."),
+    processes: int | None = field(
+        default=None,
+        metadata=_about(
+            _count_or_none,
+            "Run it and its rules in that many worker processes of its own, which start on first "
+            "use and see no accelerator. A `timeout` kills the worker, and a crash raises "
+            "`WorkerDied`. Both fail one call. It needs the extra `processes`.",
+        ),
+    )
+    executor: concurrent.futures.Executor | None = field(
+        default=None,
+        metadata=_about(
+            _executor,
+            "Submit the calls of it and its rules to this executor, in chunks. It is never shut "
+            "down. Nothing is pickled for a `ThreadPoolExecutor`.",
+        ),
+    )
+    catch: Catch = field(
+        default=None,
+        metadata=_about(
+            _exceptions,
+            "An exception class, or a tuple of them. The marked function then returns "
+            "`(result, ok)`. Where it or a rule raises one of those, `ok` is false, and the result "
+            "and its derivatives are zeros. A pullback that fails is raised.",
+        ),
     )
     pullbacks: int | None = field(
         default=128,
@@ -267,6 +318,15 @@ class _ReturningOptions(MarkOptions):
 class PythonOptions(RuleOptions, BodyOptions, _ReturningOptions):
     """Those of `on_host.python`."""
 
+    workers: int | None = field(
+        default=None,
+        metadata=_about(
+            _count_or_none,
+            "How many calls of it and its rules may run at once, on threads. The default is 1. "
+            "With an `executor` it is how many tasks are in flight, by default one for each core.",
+        ),
+    )
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class EffectOptions(BodyOptions, _ReturningOptions):
@@ -280,10 +340,35 @@ class EffectOptions(BodyOptions, _ReturningOptions):
             "elements that a branch or a loop has left. It then returns nothing.",
         ),
     )
+    workers: int = field(
+        default=1,
+        metadata=_about(
+            _count,
+            "How many elements of one `vmap` may run at once, on threads. They have all ended "
+            "before the next effect starts.",
+        ),
+    )
 
 
 def for_body(options: PythonOptions | EffectOptions) -> dict[str, Any]:
     """Those of `options` that are fields of `Body`."""
     fields = *dataclasses.fields(BodyOptions), *dataclasses.fields(RuleOptions)
     names = {option.name for option in fields}
-    return {name: value for name, value in vars(options).items() if name in names}
+    values = {name: value for name, value in vars(options).items() if name in names}
+    return values | {"workers": _workers(options)}
+
+
+def _workers(options: PythonOptions | EffectOptions) -> int:
+    if isinstance(options, EffectOptions):
+        return options.workers
+    if options.processes is not None:
+        return min(options.processes, options.workers or options.processes)
+    if options.executor is not None:
+        return options.workers or _cores()
+    return options.workers or 1
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -23,6 +23,7 @@ class SegmentProfile:
         seconds: The time that they spent on the host.
         bytes_in: All that they received.
         bytes_out: All that they returned.
+        failures: How many failures `catch=` has turned into a false `ok`.
     """
 
     name: str
@@ -30,6 +31,7 @@ class SegmentProfile:
     seconds: float = 0.0
     bytes_in: int = 0
     bytes_out: int = 0
+    failures: int = 0
 
 
 class Profile:
@@ -52,12 +54,15 @@ class Profile:
                 s.name,
                 f"{s.calls:,}",
                 f"{s.seconds:.4f}",
-                f"{s.seconds / s.calls * 1e6:,.0f} us",
+                f"{s.seconds / max(s.calls, 1) * 1e6:,.0f} us",
                 human_bytes(s.bytes_in),
                 human_bytes(s.bytes_out),
             )
             for s in self.segments
         ]
+        if any(s.failures for s in self.segments):
+            header += ("failures",)
+            rows = [(*row, f"{s.failures:,}") for row, s in zip(rows, self.segments)]
         return table(header, rows, right_aligned=header[1:])
 
     def _record(self, ended: crossing.Crossing, seconds: float) -> None:
@@ -70,6 +75,11 @@ class Profile:
                 bytes_in=total.bytes_in + ended.sizes[0],
                 bytes_out=total.bytes_out + ended.sizes[1],
             )
+
+    def _record_failure(self, running: crossing.Crossing) -> None:
+        with _lock:
+            total = self._totals.get(running.name) or SegmentProfile(running.name)
+            self._totals[running.name] = dataclasses.replace(total, failures=total.failures + 1)
 
 
 @contextlib.contextmanager
@@ -90,8 +100,10 @@ def profile() -> Iterator[Profile]:
     result = Profile()
     pending.wait()
     crossing.observers.append(result._record)
+    crossing.failure_observers.append(result._record_failure)
     try:
         yield result
         pending.wait()
     finally:
         crossing.observers.remove(result._record)
+        crossing.failure_observers.remove(result._record_failure)

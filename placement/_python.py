@@ -11,7 +11,7 @@ import numpy as np
 from placement import _eager, _memory, _options, _pytrees
 from placement._compat import context, wrappers
 from placement._errors import OptionTypeError, OptionValueError, PlacementError
-from placement._host import clients
+from placement._host import clients, sites
 from placement._host.bodies import Body
 from placement._options import EffectOptions, PythonOptions
 from placement._primitives.rules import bind_python
@@ -31,6 +31,9 @@ def function(user_fun: UserFunction, options: PythonOptions) -> Function:
                 '"finite_difference".'
             )
         )
+    if options.processes is not None and options.executor is not None:
+        problem = "`processes=` and `executor=` both say where it runs. Drop one of them."
+        raise OptionValueError(user_fun.problem(problem))
     if options.returns is None:
         raise OptionTypeError(
             user_fun.problem(
@@ -94,6 +97,9 @@ def _marked(
         effect=effect,
         **_options.for_body(options),
     )
+    lacking = sites.lacking(body)
+    if lacking:
+        raise PlacementError(user_fun.problem(lacking))
     returns = Returns(user_fun, body, options.returns)
 
     def marked(*args: Any, **kwargs: Any) -> Any:

@@ -17,6 +17,7 @@ from placement._errors import OptionTypeError, OptionValueError, PlacementError
 from placement._host import clients
 from placement._host.bodies import Body, Call, Type
 from placement._host.runner import BodyRunner
+from placement._host.work import Request, Routine
 from placement._keys import Keyed, Same
 from placement._user_function import UserFunction
 
@@ -46,7 +47,10 @@ class Signature:
         leaves = list(arrays)
         for index, sharding in self.shardings.items():
             leaves[index] = _sharded(self.user_fun, leaves[index], sharding)
-        return self.call.result_tree.unflatten(leaves)
+        if self.call.body.catch is None:
+            return self.call.result_tree.unflatten(leaves)
+        ok = leaves.pop()
+        return self.call.result_tree.unflatten(leaves), ok
 
 
 def _sharded(user_fun: UserFunction, x: jax.Array, sharding: jax.NamedSharding) -> jax.Array:
@@ -167,6 +171,8 @@ def _signature(user_fun: UserFunction, body: Body, origin: str, keyed: Keyed[Any
         sharding = _sharding_of(user_fun, name, leaf)
         if sharding is not None:
             shardings[index] = sharding
+    if body.catch is not None:
+        out_types.append(Type((), np.bool_))
     call = Call(
         body=body,
         arguments=request.arguments,
@@ -245,13 +251,19 @@ def _sharding_of(user_fun: UserFunction, name: str, leaf: Type) -> jax.NamedShar
 
 
 def _probe(user_fun: UserFunction, body: Body, request: _Request) -> Any:
-    def run() -> Any:
+    def on_stand_ins() -> Request:
         args, kwargs = request.arguments.fill(list(map(_stand_in, request.in_types)))
+        return Request("fun", args, kwargs)
+
+    def here() -> Any:
+        _, args, kwargs, _ = on_stand_ins()
         return body.fun(*args, **kwargs)
 
     try:
         runner = BodyRunner(body, request.settings)
-        return runner.whole(runner.each(run))()
+        statics = request.arguments.leaves
+        routine = Routine("probe", runner.each(here), on_stand_ins, lambda x: x, statics=statics)
+        return runner.whole(runner.once)(routine)
     except Exception as error:
         raise PlacementError(
             user_fun.problem(

@@ -1,9 +1,10 @@
 """The axes of a batch: handing out the operands of its elements, and collecting their results."""
 
+import functools
 import itertools
 import math
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax.core
 import jax.numpy as jnp
@@ -28,6 +29,7 @@ class Batch:
         shape: The sizes of the whole axes.
         outer: How many different primals the outer loop goes through.
         inner: How many cotangents each of those has.
+        loops: Whether there is an outer loop. Without one, the body is called once.
     """
 
     def __init__(self, call: Call) -> None:
@@ -43,16 +45,31 @@ class Batch:
         self.shape = tuple(itertools.compress(sizes, self._whole))
         self.outer = math.prod(itertools.compress(sizes, self._outer))
         self.inner = math.prod(itertools.compress(sizes, self._inner))
+        self.loops = any(self._outer)
+        self.outer_shape = tuple(itertools.compress(sizes, self._outer))
 
-    def places(self) -> Iterator[Index]:
-        """The places of the outer loop."""
-        choices = []
-        for axis, is_outer in zip(self._call.batch, self._outer):
+    def numbers(self, chosen: np.ndarray | None) -> Sequence[int]:
+        """The numbers of the places of the outer loop at which an element is `chosen`."""
+        if chosen is None:
+            return range(self.outer)
+        others = tuple(n for n, is_outer in enumerate(self._outer) if not is_outer)
+        return np.flatnonzero(np.broadcast_to(chosen, self._call.batch_shape).any(others)).tolist()
+
+    def place(self, number: int) -> Index:
+        """The place of the outer loop that has this number."""
+        at: list[int | slice] = []
+        for axis, is_outer in zip(self._call.batch[::-1], self._outer[::-1]):
             if is_outer:
-                choices.append(range(axis.size))
+                number, position = divmod(number, axis.size)
+                at.append(position)
             else:
-                choices.append([_ALL])
-        return itertools.product(*choices)
+                at.append(_ALL)
+        return tuple(at[::-1])
+
+    def describe(self, number: int) -> str:
+        """How messages refer to that place. Nested `vmap`s give one position each."""
+        positions = tuple(at for at in self.place(number) if at != _ALL)
+        return f"element {positions[0] if len(positions) == 1 else positions}"
 
     def within(self, place: Index) -> Iterator[Index]:
         """The places of the inner loop, at one place of the outer loop."""
@@ -96,24 +113,99 @@ class Batch:
             return piece.copy()
         return piece
 
-    def columns(self, operands: Sequence[np.ndarray]) -> list[Iterable[np.ndarray]]:
-        """Each operand at every place. No axis may be whole or inner."""
-        return [self._column(operand, i) for i, operand in enumerate(operands)]
+    def rows(
+        self, operands: Sequence[np.ndarray], numbers: Sequence[int], may_share: bool
+    ) -> Iterable[Sequence[np.ndarray]]:
+        """The operands at each of these places of the outer loop.
 
-    def _column(self, operand: np.ndarray, i: int) -> Iterable[np.ndarray]:
-        axes = self._call.batch
-        if not all(axis.mapped[i] for axis in axes):
-            return (self._pick(operand, i, at) for at in self.places())
-        rows = operand.reshape(self.outer, *operand.shape[len(axes) :])
-        if rows.ndim > 1:
+        With `may_share`, what several places read is one array, and not a copy for each.
+        """
+        if not self._call.batch:
+            return [operands]
+        if not self.loops:
+            return [self.pick(operands, range(len(operands)), self.place(0))]
+        if not operands:
+            return [()] * len(numbers)
+        return zip(*(self._column(x, i, numbers, may_share) for i, x in enumerate(operands)))
+
+    def _column(
+        self, operand: np.ndarray, i: int, numbers: Sequence[int], may_share: bool
+    ) -> Iterable[np.ndarray]:
+        has = [axis.mapped[i] for axis in itertools.compress(self._call.batch, self._outer)]
+        sizes = list(itertools.compress(self.outer_shape, has))
+        rows = operand.reshape((math.prod(sizes), *operand.shape[len(sizes) :]))
+        if all(has) and len(numbers) == self.outer and rows.ndim > 1:
             return rows
-        # Iterating a vector would give NumPy scalars, which cannot be written to.
-        return (rows[n, ...] for n in range(self.outer))
+        # Indexing a vector without `...` would give NumPy scalars, which cannot be written to.
+        if all(has):
+            return (rows[n, ...] for n in numbers)
+        shape = [size if is_there else 1 for size, is_there in zip(self.outer_shape, has)]
+        sources = np.broadcast_to(np.arange(len(rows)).reshape(shape), self.outer_shape)
+        wanted = sources.ravel()[list(numbers)].tolist()
+        if may_share:
+            return map(functools.cache(lambda n: rows[n, ...]), wanted)
+        return (rows[n, ...].copy() for n in wanted)
 
 
 def stored_types(call: Call) -> list[jax.core.ShapedArray]:
     """The types of the arrays that hold the results of one element."""
     return [tracing.physical(jax.core.ShapedArray(t.shape, t.dtype)) for t in call.result_types]
+
+
+class Results:
+    """Collects the results of the elements `numbers`. Others, and those that fail, are zeros."""
+
+    def __init__(
+        self,
+        batch: Batch,
+        types: Sequence[jax.core.ShapedArray],
+        numbers: Sequence[int],
+        may_fail: bool,
+    ) -> None:
+        self._batch = batch
+        self._types = types
+        self._numbers = numbers
+        self._outs: Sequence[np.ndarray] | None = None
+        if batch.loops:
+            new = np.zeros if may_fail else np.empty
+            self._outs = [new((len(numbers), *aval.shape), aval.dtype) for aval in types]
+
+    def putter(self) -> Callable[[int, Sequence[np.ndarray]], None]:
+        """The function that takes the results of the n-th of those elements, on any thread."""
+        outs = self._outs
+        if outs is None:
+            return self._put_whole
+
+        def put(n: int, results: Sequence[np.ndarray]) -> None:
+            for out, result in zip(outs, results):
+                out[n] = result
+
+        if len(outs) != 1:
+            return put
+        (only,) = outs  # The usual case, for which an inner loop would be much of the cost.
+
+        def put_one(n: int, results: Sequence[np.ndarray]) -> None:
+            (only[n],) = results
+
+        return put_one
+
+    def _put_whole(self, _: int, results: Sequence[np.ndarray]) -> None:
+        self._outs = results
+
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        batch, outs = self._batch, self._outs
+        if outs is None:
+            return tuple(np.zeros(batch.shape + aval.shape, aval.dtype) for aval in self._types)
+        if not batch.loops:
+            return tuple(outs)
+        arrays = []
+        for out in outs:
+            whole = out
+            if len(out) < batch.outer:
+                whole = np.zeros((batch.outer, *out.shape[1:]), out.dtype)
+                whole[self._numbers] = out
+            arrays.append(whole.reshape(batch.outer_shape + out.shape[1:]))
+        return tuple(arrays)
 
 
 class Collector:

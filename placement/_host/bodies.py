@@ -15,6 +15,7 @@ import numpy as np
 from placement import _source
 from placement._compat.context import Settings
 from placement._compat.tracing import PyTreeDef, weakly_cached
+from placement._differences import FiniteDifference
 from placement._errors import PlacementError
 from placement._options import BodyOptions, RuleOptions
 from placement._pytrees import Skeleton
@@ -40,6 +41,7 @@ class Body(BodyOptions, RuleOptions):
     Attributes:
         line: Where the mark was applied.
         effect: The kind of effect, or `None` for a pure function of its arguments.
+        workers: How many of its calls may run at once.
         close_bars: For a body that draws progress bars, a function that closes the bars that a
             failed call left open.
     """
@@ -48,7 +50,20 @@ class Body(BodyOptions, RuleOptions):
     name: str
     line: str
     effect: Literal["exact", "inexact"] | None = None
+    workers: int = 1
     close_bars: Callable[[], None] | None = None
+
+    @property
+    def label(self) -> str:
+        return _source.describe(self.name, self.line)
+
+    @property
+    def is_sent(self) -> bool:
+        """Whether its calls go to worker processes or to an executor."""
+        return self.processes is not None or self.executor is not None
+
+    def error(self, problem: str, line: str = "") -> PlacementError:
+        return PlacementError(f"{_source.describe(self.name, line or self.line)} {problem}")
 
     @property
     def is_queued(self) -> bool:
@@ -92,6 +107,9 @@ class Call:
     | `cotangent` | primals, [handle], cotangents | cotangents of primals         |
     | `dense`     | primals                       | outputs, Jacobian, [Hessian]  |
 
+    With `catch=`, the last output is `ok`. An element that has failed, or that the gate has
+    skipped, has zeros for all its results, and so false for `ok`.
+
     Attributes:
         arguments: The pair `(args, kwargs)` without its arrays, which are the primals.
         result_tree: The declared structure. `None` if whatever the body returns is ignored.
@@ -104,6 +122,11 @@ class Call:
             them that it is not summed over.
         watched: The primals that the caller plainly expects the body to change in place. The body
             gets copies, so a write to one of them gives a warning.
+        is_gated: Whether the last primal is no argument but a boolean, the *gate*, which says if
+            the element runs. It is the condition of a `placement.when`, or the `ok` of a value.
+        is_late: Whether `ok` has been returned by an earlier call, so that a failure is raised.
+        is_trial: Whether it takes the place of a plain `value` call and runs `jvp` or `vjp`, so
+            that `ok` can tell if that rule fails.
     """
 
     body: Body
@@ -119,6 +142,9 @@ class Call:
     active_out: tuple[int, ...] = ()
     batch: tuple[Axis, ...] = ()
     watched: tuple[int, ...] = ()
+    is_gated: bool = False
+    is_late: bool = False
+    is_trial: bool = False
 
     def __repr__(self) -> str:
         if self.kind == "value":
@@ -135,6 +161,33 @@ class Call:
         if self.kind == "tangent":
             return self.body.jvp is None
         return self.kind == "cotangent" and self.body.vjp is None
+
+    @property
+    def catches(self) -> bool:
+        """Whether a failure that `catch=` names shows in its `ok`."""
+        has_outputs = self.kind in ("value", "joint", "dense")
+        return self.body.catch is not None and has_outputs and not self.is_late
+
+    def with_gate(self, is_batched: bool = True) -> Self:
+        """This call with a gate after its primals, which has all axes of the batch or none."""
+        count = len(self.in_types)
+        batch = []
+        for axis in self.batch:
+            mapped = (*axis.mapped[:count], is_batched, *axis.mapped[count:])
+            batch.append(dataclasses.replace(axis, mapped=mapped))
+        in_types = (*self.in_types, Type((), np.bool_))
+        return dataclasses.replace(self, in_types=in_types, batch=tuple(batch), is_gated=True)
+
+    def without_gate(self) -> Self:
+        if not self.is_gated:
+            return self
+        gate = len(self.in_types) - 1
+        batch = []
+        for axis in self.batch:
+            mapped = axis.mapped[:gate] + axis.mapped[gate + 1 :]
+            batch.append(dataclasses.replace(axis, mapped=mapped))
+        in_types = self.in_types[:gate]
+        return dataclasses.replace(self, in_types=in_types, batch=tuple(batch), is_gated=False)
 
     def is_summed(self, result: int, axis: Axis) -> bool:
         return self.kind == "cotangent" and self.active_in[result] in axis.summed
@@ -257,9 +310,7 @@ class Call:
         return dataclasses.replace(self, batch=tuple(batch))
 
     def error(self, problem: str, line: str = "") -> PlacementError:
-        return PlacementError(
-            f"{_source.describe(self.body.name, line or self.body.line)} {problem}"
-        )
+        return self.body.error(problem, line)
 
     def require_rule(self, line: str = "") -> None:
         """Raise unless the body has the derivative rule that this call runs."""
@@ -318,4 +369,23 @@ class Call:
                 f"would need a dense {matrix} of {size:,} values, and "
                 f"the limit is {DENSE_LIMIT:,}. Pass `vjp=` or `jvp=`, which need no matrix."
             )
+        for rule in (self.body.jacobian, self.body.hessian):
+            if isinstance(rule, FiniteDifference) and rule.step is not None:
+                try:
+                    self.given_steps(rule)
+                except ValueError as error:
+                    return (
+                        f"has a `step` that does not fit the arguments in `argnums="
+                        f"{self.body.argnums}` ({error}). Pass one number, or a pytree prefix of "
+                        "those arguments whose leaves are numbers or arrays that broadcast to them."
+                    )
         return ""
+
+    def given_steps(self, rule: FiniteDifference) -> list[np.ndarray]:
+        """The steps that `rule` gives the active primals, each in the shape of its primal."""
+        tree, slots = self.covered
+        steps = dict(zip(slots, rule.steps_of_leaves(tree)))
+        return [
+            np.broadcast_to(steps[self.arguments.slots[i]], self.in_types[i].shape)
+            for i in self.active_in
+        ]

@@ -11,7 +11,7 @@ import numpy as np
 
 from placement import _source
 from placement._compat import context
-from placement._host import failures, interrupts, jobs, shutdown, watchdog
+from placement._host import catching, failures, interrupts, jobs, shutdown, watchdog
 from placement._host.bodies import Body, Step
 from placement._host.programs import ProgramRuntime
 from placement._host.runner import BodyRunner, Thread
@@ -23,6 +23,8 @@ POLL_SECONDS = 5.0
 
 # Each is told of every crossing that ends, and how many seconds it took.
 observers: list[Callable[["Crossing", float], None]] = []
+# Each is told of every failure that `catch=` has turned into a false `ok`.
+failure_observers: list[Callable[["Crossing"], None]] = []
 # Stands in for the runtime of an eager call, which has no program. Nothing interrupts it.
 _NO_PROGRAM = ProgramRuntime()
 
@@ -75,6 +77,11 @@ class Crossing:
         if self.runtime is not _NO_PROGRAM:
             self.runtime.note_body(body)
         return BodyRunner(body, settings, self._thread)
+
+    def note_caught(self, body: Body, error: BaseException) -> None:
+        catching.log_if_first(body, error)
+        for observe in failure_observers.copy():
+            observe(self)
 
     def is_bounded(self) -> bool:
         """Whether timeouts bound all its work."""

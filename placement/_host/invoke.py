@@ -1,172 +1,215 @@
 """Running one `Call` of a Python body or of its derivative rules, singly or over a batch."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from placement._host import pullbacks, queues
-from placement._host.batches import Batch, Collector, Index, stored_types
+from placement._host import catching, failures, jacobians, pullbacks, queues
+from placement._host.backward import Backward
+from placement._host.batches import Batch, Results, stored_types
 from placement._host.bodies import Call, Step
 from placement._host.crossing import Crossing
-from placement._host.jacobians import Dense
+from placement._host.routines import Routines
 from placement._host.runner import BodyRunner
-from placement._host.signatures import Adapter, Arrays
+from placement._host.selection import Selection
+from placement._host.signatures import Arrays, Pullback
+from placement._host.work import Routine, Work
 
-Places = Iterator[tuple[int, Index]]
+# Which elements of a batch run, as an array that broadcasts to its shape. `None` stands for all.
+Chosen = np.ndarray | None
+# Like a `Step`, of the chosen elements and the operands.
+Run = Callable[[Chosen, Arrays], tuple[np.ndarray, ...]]
+# For how many numbers of chosen elements a vectorized body keeps what it has prepared.
+_KEPT_SELECTIONS = 32
 
 
 def step_for(call: Call, crossing: Crossing) -> Step:
     """The function that runs `call`. It gives its operands to the body, which may change them."""
     runner = crossing.runner_for(call.body, call.settings)
-    steps = _Steps(call, runner)
+    steps = _Steps(call.without_gate(), runner, crossing)
+    if call.is_gated:
+        step = _behind_gate(call, steps)
+    else:
+        step = steps.ungated()
     if call.body.is_queued:
-        return steps.queued()
-    if call.kind == "cotangent":
-        return runner.whole(steps.backward())
-    if call.kind == "dense":
-        return runner.whole(steps.dense())
-    if call.kind == "value" and call.handle:
-        return runner.whole(steps.forward(crossing))
-    return runner.whole(steps.plain())
+        return step
+    return runner.whole(step)
+
+
+def _behind_gate(call: Call, steps: "_Steps") -> Step:
+    """The step that runs only the elements whose gate is true."""
+    position = len(call.in_types) - 1
+    gated = [n for n, axis in enumerate(call.batch) if axis.mapped[position]]
+    others = tuple(n for n in range(len(call.batch)) if n not in gated)
+    types = stored_types(call)
+    run = steps.run()
+    run_for = functools.lru_cache(_KEPT_SELECTIONS)(lambda smaller: steps.like(smaller).run())
+
+    def zeros() -> tuple[np.ndarray, ...]:
+        return tuple(np.zeros(call.result_batch(i) + t.shape, t.dtype) for i, t in enumerate(types))
+
+    def step(*operands: np.ndarray) -> tuple[np.ndarray, ...]:
+        gate = operands[position]
+        operands = operands[:position] + operands[position + 1 :]
+        count = np.count_nonzero(gate)
+        if not count:
+            return zeros()
+        if count == gate.size:
+            return run(None, operands)
+        if not call.body.vectorized:
+            return run(np.expand_dims(gate, others), operands)
+        selection = Selection(steps.call, gated, gate)
+        outs = zeros()
+        selection.scatter(run_for(selection.call)(None, selection.operands(operands)), outs)
+        return outs
+
+    return step
 
 
 class _Steps:
-    """Builds the step for each kind of call."""
+    """Builds what runs each kind of call. The call has no gate."""
 
-    def __init__(self, call: Call, runner: BodyRunner) -> None:
-        self._call = call
+    def __init__(self, call: Call, runner: BodyRunner, crossing: Crossing) -> None:
+        self.call = call
         self._runner = runner
+        self._crossing = crossing
         self._batch = Batch(call)
-        self._adapter = Adapter(call, self._batch.shape)
+        self._routines = Routines(call, self._batch.shape, runner)
         self._types = stored_types(call)
 
-    def plain(self) -> Step:
-        """The body or its `jvp`."""
-        if self._call.kind == "value":
-            return self._over_batch(self._runner.each(self._adapter.value_step()))
-        return self._over_batch(self._runner.each(self._adapter.jvp))
+    def like(self, call: Call) -> "_Steps":
+        return _Steps(call, self._runner, self._crossing)
 
-    def queued(self) -> Step:
-        """A background effect. Each call of its function is one entry of the queue."""
-        body, runner = self._call.body, self._runner
-        step = runner.whole(runner.each(self._adapter.value_step()))
-        return self._over_batch(queues.of(body).putting(step, body))
+    def ungated(self) -> Step:
+        call = self.call
+        is_one_call = call.kind in ("value", "joint", "tangent") and not call.batch
+        if is_one_call and not (call.handle or call.body.is_sent or call.body.catch is not None):
+            return self._plain().here  # The usual small crossing, which needs nothing around it.
+        run = self.run()
+        return lambda *operands: run(None, operands)
 
-    def dense(self) -> Step:
-        dense = Dense(self._call, self._batch.shape, self._runner)
-        return self._over_batch(lambda *primals: tuple(dense.levels(primals)))
+    def run(self) -> Run:
+        call = self.call
+        if call.kind == "cotangent":
+            return self._backward()
+        if call.kind == "dense":
+            return self._dense()
+        if call.kind == "value" and (call.handle or call.is_trial):
+            return self._forward()
+        if call.body.is_queued and call.body.workers > 1:
+            return self._queued_as_one()
+        return functools.partial(self._over_batch, self._plain())
 
-    def forward(self, crossing: Crossing) -> Step:
-        """The body's `vjp`, whose pullbacks are stored."""
-        vjp = self._runner.each(self._adapter.vjp)
-        store = pullbacks.store_of(self._call.body)
-        inexact = self._call.inexact_outputs
+    def _plain(self) -> Routine:
+        """The body or its `jvp`. Each call of a background effect is one entry of its queue."""
+        body = self.call.body
+        if self.call.kind != "value":
+            return self._routines.jvp()
+        routine = self._routines.value()
+        if not body.is_queued:
+            return routine
+        put = queues.of(body).putting(self._runner.whole(routine.here), body)
+        return dataclasses.replace(routine, here=put)
 
-        def step(*operands: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _queued_as_one(self) -> Run:
+        """A background effect with workers. Its batch is one entry, whose elements run at once."""
+        body, routine = self.call.body, self._routines.value()
+
+        def entry(chosen: np.ndarray, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+            return self._over_batch(routine, chosen, operands)
+
+        put = queues.of(body).putting(self._runner.whole(entry), body)
+        every = np.ones((), np.bool_)
+        return lambda chosen, operands: put(every if chosen is None else chosen, *operands)
+
+    def _over_batch(
+        self,
+        routine: Routine,
+        chosen: Chosen,
+        operands: Arrays,
+        finish: Callable[[int, Any], Arrays] | None = None,
+    ) -> tuple[np.ndarray, ...]:
+        """Call `routine` on each element, or once if the body takes the whole batch.
+
+        `finish` makes the results of an element from its number and what the routine has given.
+        """
+        numbers = self._batch.numbers(chosen)
+        rows = self._batch.rows(operands, numbers, self._runner.copies_rows)
+        results = Results(self._batch, self._types, numbers, self.call.catches)
+        put = store = results.putter()
+        if finish is not None:
+            put = lambda n, found: store(n, finish(numbers[n], found))  # noqa: E731
+        fail = functools.partial(self._fail, numbers)
+        self._runner.run([Work(routine, rows, len(numbers), put, fail)])
+        return results.arrays()
+
+    def _fail(self, numbers: Sequence[int], n: int, error: BaseException) -> None:
+        """Raise the exception of the `n`-th of the elements `numbers`, unless it is caught."""
+        call = self.call
+        if self._batch.loops and isinstance(error, Exception):
+            place = self._batch.describe(numbers[n])
+            failures.add_note(error, f"It was raised for {place} of the batch.")
+        if not (call.catches and catching.is_caught(call.body, error)):
+            raise error
+        self._crossing.note_caught(call.body, error)
+
+    def _dense(self) -> Run:
+        batch, runner = self._batch, self._runner
+        dense = jacobians.Dense(self.call, batch.shape, runner)
+
+        def run(chosen: Chosen, operands: Arrays) -> tuple[np.ndarray, ...]:
+            numbers = batch.numbers(chosen)
+            results = Results(batch, self._types, numbers, self.call.catches)
+            rows = batch.rows(operands, numbers, may_share=True)
+            dense.run(rows, results.putter(), functools.partial(self._fail, numbers))
+            return results.arrays()
+
+        return run
+
+    def _forward(self) -> Run:
+        """The body's `vjp`, whose pullbacks are stored if the call has a handle."""
+        call, vjp = self.call, self._routines.vjp()
+        if not call.handle:
+            return functools.partial(self._over_batch, vjp, finish=lambda _, found: found[0])
+        store = pullbacks.store_of(call.body)
+        inexact = call.inexact_outputs
+
+        def run(chosen: Chosen, operands: Arrays) -> tuple[np.ndarray, ...]:
             serial = pullbacks.new_serial()
             entry: pullbacks.Entry = {}
 
-            def work(number: int, *primals: np.ndarray) -> tuple[np.ndarray, ...]:
-                outputs, pullback = vjp(*primals)
+            def finish(number: int, found: tuple[Arrays, Pullback | None]) -> Arrays:
+                outputs, pullback = found
                 digested = [outputs[i] for i in inexact]
                 handle = pullbacks.handle_of(serial, number, digested, self._batch.shape)
-                entry[pullbacks.key_of(handle)] = pullback
+                if pullback is not None:
+                    entry[pullbacks.key_of(handle)] = pullback
                 return *outputs, handle
 
-            results = self._over_batch(work, numbered=True)(*operands)
+            results = self._over_batch(vjp, chosen, operands, finish)
             store.keep(serial, entry)
-            crossing.runtime.note_saved(store, serial)
+            self._crossing.runtime.note_saved(store, serial)
             return results
 
-        return step
+        return run
 
-    def _over_batch(self, work: Step, numbered: bool = False) -> Step:
-        """The step that calls `work` on each element, or once if the body takes the whole batch.
-
-        With `numbered`, `work` first gets the number of the element.
-        """
-        call, batch = self._call, self._batch
-        if not call.batch or call.body.vectorized:
-            once = functools.partial(work, 0) if numbered else work
-            if not call.batch:
-                return once
-            (at,) = batch.places()
-            return lambda *operands: once(*batch.pick(operands, range(len(operands)), at))
-
-        def step(*operands: np.ndarray) -> tuple[np.ndarray, ...]:
-            outs = [np.empty((batch.outer, *aval.shape), aval.dtype) for aval in self._types]
-            columns: list = batch.columns(operands)
-            if numbered:
-                columns.insert(0, range(batch.outer))
-            self._runner.spread(functools.partial(_fill, outs, work), zip(*columns), batch.outer)
-            return tuple(out.reshape(call.batch_shape + out.shape[1:]) for out in outs)
-
-        return step
-
-    def backward(self) -> Step:
+    def _backward(self) -> Run:
         """The pullbacks. Each is found or made once for its primals, whatever its cotangents."""
-        call, batch, runner = self._call, self._batch, self._runner
-        count = len(call.in_types)
-        store = pullbacks.store_of(call.body)
-        vjp = runner.each(self._adapter.vjp)
-        pull = runner.each(self._adapter.pull)
+        call, batch, runner = self.call, self._batch, self._runner
+        vjp, pull = self._routines.vjp().here, self._routines.pull()
+        pulls = self._routines.pulls(batch.inner)
 
-        def pullback_at(
-            operands: Arrays, at: Index, entries: dict[int, pullbacks.Entry]
-        ) -> Callable[..., object]:
-            if not call.handle:
-                return vjp(*batch.pick(operands, range(count), at))[1]
-            (handle,) = batch.pick(operands, [count], at)
-            entry = entries.get(pullbacks.serial_of(handle), {})
-            key = pullbacks.key_of(handle)
-            if key not in entry:
-                outputs, pullback = vjp(*batch.pick(operands, range(count), at))
-                _require_same_outputs(call, handle, outputs)
-                entry[key] = pullback
-            return entry[key]
+        def run(chosen: Chosen, operands: Arrays) -> tuple[np.ndarray, ...]:
+            backward = Backward(call, batch, chosen, operands)
+            fail = functools.partial(self._fail, backward.numbers)
+            if call.body.is_sent:
+                count = len(backward.numbers)
+                runner.run([Work(pulls, backward.rows(), count, backward.put, fail)])
+            else:
+                backward.run_here(runner, vjp, pull, fail)
+            return backward.collector.results()
 
-        def step(*operands: np.ndarray) -> tuple[np.ndarray, ...]:
-            entries = store.take(operands[count]) if call.handle else {}
-            cotangents = range(count + call.handle, len(operands))
-            collector = Collector(call, self._types)
-
-            def inner_loop(pullback: object, first: int, places: Places) -> None:
-                for number, at in places:
-                    found = pull(pullback, *batch.pick(operands, cotangents, at))
-                    collector.put(first + number, at, found)
-
-            def outer_loop(places: Places) -> None:
-                for number, at in places:
-                    pullback = pullback_at(operands, at, entries)
-                    loop = functools.partial(inner_loop, pullback, number * batch.inner)
-                    runner.spread(loop, batch.within(at), batch.inner)
-
-            runner.spread(outer_loop, batch.places(), batch.outer)
-            return collector.results()
-
-        return step
-
-
-def _fill(outs: Arrays, work: Step, rows: Iterator[tuple[int, Arrays]]) -> None:
-    """Put the results of `work` on each of `rows` into that row of `outs`."""
-    if len(outs) == 1:
-        (out,) = outs  # The usual case, for which an inner loop would be much of the cost.
-        for number, row in rows:
-            (out[number],) = work(*row)
-        return
-    for number, row in rows:
-        for out, result in zip(outs, work(*row)):
-            out[number] = result
-
-
-def _require_same_outputs(call: Call, handle: np.ndarray, outputs: Sequence[np.ndarray]) -> None:
-    if pullbacks.matches(handle, [outputs[i] for i in call.inexact_outputs]):
-        return
-    fix = "make it a function of its arguments by passing in its random seed"
-    if call.body.pullbacks is not None:
-        fix = f"raise `pullbacks=` or pass None, or {fix}"
-    raise call.error(
-        "gave another output when its `vjp` ran again to rebuild a pullback, so the gradient "
-        f"would be wrong. It has `pullbacks={call.body.pullbacks}`: {fix}."
-    )
+        return run

@@ -188,7 +188,11 @@ def run(
             return job.result()
     finally:
         job.stop()
-    raise HostTimeout(
+    raise overdue(label, timeout, whereabouts)
+
+
+def overdue(label: str, timeout: float | None, whereabouts: str) -> HostTimeout:
+    return HostTimeout(
         f"{label} ran past its timeout of {timeout:g} s. Raise `timeout=`, or find why it is "
         f"slow. {whereabouts}"
     )

@@ -4,12 +4,12 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
-from placement import _source
 from placement._compat import context, isolation
-from placement._host import clients, floats, jobs, queues, workers
+from placement._host import clients, floats, jobs, queues, sites, workers
 from placement._host.bodies import Body
+from placement._host.work import Item, Routine, Work, items_of
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -27,6 +27,9 @@ class BodyRunner:
 
     Isolating a call costs as much as a small body. So without a timeout a whole step is isolated
     once, and its loops undo whatever one call has changed before they make the next.
+
+    Attributes:
+        copies_rows: Whether each call gets a copy of its row, so that rows may share arrays.
     """
 
     def __init__(self, body: Body, settings: context.Settings, thread: Thread = "caller") -> None:
@@ -34,12 +37,16 @@ class BodyRunner:
         self._thread = "caller" if body.is_queued else thread
         self._depth = clients.depth_for_body(body.name)
         self._isolation = isolation.Isolation(clients.device_at(self._depth), settings)
+        self._settings = settings
+        self.copies_rows = body.is_sent
         floats.remember()
 
     def each(self, fun: Function) -> Function:
         """Wrap a function that calls the user's code once."""
         if self._body.timeout is None:
             return fun
+        if self._body.is_sent:
+            return functools.partial(_timed, self._body, fun)  # Its site ends one that hangs.
         return self._on_worker(self._isolated(fun))
 
     def whole(self, step: Function) -> Function:
@@ -50,6 +57,23 @@ class BodyRunner:
         if self._thread == "other":
             return self._on_worker(here)
         return self._isolated(step, _Trial(here, self._on_worker(here)))
+
+    def run(self, works: Sequence[Work]) -> None:
+        """Do `works` where the body runs. All their rows share its workers."""
+        body = self._body
+        if body.is_sent:
+            sites.of(body).run(body, self._settings, self._isolated, works)
+        elif len(works) == 1 or body.workers == 1:
+            for work in works:
+                self.spread(work.run, work.rows, work.count)
+        else:
+            self.spread(_run_items, items_of(works), sum(work.count for work in works))
+
+    def once(self, routine: Routine, *row: object) -> Any:
+        """The result of one call, from where the body runs."""
+        found = {}
+        self.run([Work(routine, [row], 1, found.__setitem__, _raise)])
+        return found[0]
 
     def spread(self, loop: workers.Loop[T], items: Iterable[T], count: int) -> None:
         """Have `loop` go through the `count` numbered `items`, on the body's workers."""
@@ -83,8 +107,26 @@ class BodyRunner:
         body = self._body
         pool = queues.of(body).pool if body.is_queued else None
         jobs.reserve(pool)
-        label = _source.describe(body.name, body.line)
+        label = body.label
         return lambda *args: jobs.run(functools.partial(fun, *args), label, body.timeout, pool)
+
+
+def _raise(_: int, error: BaseException) -> NoReturn:
+    raise error
+
+
+def _timed(body: Body, fun: Function, *args: object) -> Any:
+    start = time.monotonic()
+    result = fun(*args)
+    seconds = time.monotonic() - start
+    if body.timeout is not None and seconds > body.timeout:
+        raise jobs.overdue(body.label, body.timeout, f"It took {seconds:.3g} s.")
+    return result
+
+
+def _run_items(items: Iterator[tuple[int, Item]]) -> None:
+    for _, item in items:
+        item.work.run(iter([(item.number, item.row)]))
 
 
 def _restoring(items: Iterable[T]) -> Iterator[T]:

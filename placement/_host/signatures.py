@@ -16,6 +16,7 @@ from placement._compat import tracing
 from placement._errors import ResultError
 from placement._host import results
 from placement._host.bodies import Call, Step, Type
+from placement._host.work import Request
 
 Arrays = Sequence[np.ndarray]
 Pullback = Callable[..., Any]
@@ -23,6 +24,8 @@ Pullback = Callable[..., Any]
 
 class Adapter:
     """Each method calls the user's code once, and checks what comes back.
+
+    For a call in another process, a `..._request` and a `read_...` method do the two halves.
 
     Args:
         call: What to run.
@@ -40,6 +43,10 @@ class Adapter:
             [Type(batch + t.shape, t.dtype) for t in types]
             for types in (call.in_types, call.out_types)
         )
+        self._ok: list[np.ndarray] = []
+        if call.body.catch is not None:
+            self.out_types.pop()
+            self._ok.append(np.ones(batch, np.bool_))
         self._keys = [(i, t.dtype) for i, t in enumerate(call.in_types) if tracing.is_key(t)]
         self.tree = jax.tree.structure(None)
         if call.result_tree is not None:
@@ -53,7 +60,10 @@ class Adapter:
 
     def _converter(self, declared: Type, name: str) -> Callable[[Any], np.ndarray]:
         """The function from what the body gave for one output to the array that crosses."""
-        check = self._whole if self.call.kind == "joint" else self._array
+        check = self._array
+        # An axis that no argument has comes from the tangents, or from a `placement.when`.
+        if self.call.kind == "joint" or not all(any(axis.mapped) for axis in self.call.batch):
+            check = self._whole
         slow = functools.partial(check, declared=declared, name=name)
         return results.converter(declared, slow, self._casts)
 
@@ -107,7 +117,10 @@ class Adapter:
             results.require_done(result, self.owner)
             return ()
         leaves = self._leaves(result, "its result")
-        return tuple([convert(leaf) for convert, leaf in zip(self._converters, leaves)])
+        return tuple([convert(leaf) for convert, leaf in zip(self._converters, leaves)] + self._ok)
+
+    def request(self, rule: str, *primals: np.ndarray) -> Request:
+        return Request(rule, *self._arguments(primals))
 
     def _value(self, *primals: np.ndarray) -> tuple[np.ndarray, ...]:
         args, kwargs = self._arguments(primals)
@@ -134,7 +147,7 @@ class Adapter:
                 return outputs(result)
 
             return effect
-        if self.tree != jax.tree.structure(0) or tracing.is_key(self.out_types[0]):
+        if self.tree != jax.tree.structure(0) or tracing.is_key(self.out_types[0]) or self._ok:
             return lambda *primals: outputs(fun(*primals))
         shape, dtype, ndarray = self.out_types[0].shape, self.out_types[0].dtype, np.ndarray
         (convert,) = self._converters
@@ -170,15 +183,23 @@ class Adapter:
         return result[0], result[1]
 
     def jvp(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
-        call = self.call
         assert self.body.jvp is not None
+        _, args, kwargs, _ = self.jvp_request(*operands)
+        return self.read_jvp(self.body.jvp(*args, **kwargs))
+
+    def jvp_request(self, *operands: np.ndarray) -> Request:
+        call = self.call
         primals, _, present = call.split(operands)
         args, kwargs = self._arguments(primals)
         leaves: list[Any] = [None] * len(call.arguments.leaves)
         for i, tangent in zip(call.active_in, present):
             leaves[call.arguments.slots[i]] = tangent
         tangents = self._positional.unflatten(leaves[: self._positional.num_leaves])
-        output, tangent = self._pair(self.body.jvp(args, tangents, **kwargs), "jvp", "tangent")
+        return Request("jvp", (args, tangents), kwargs)
+
+    def read_jvp(self, result: Any) -> tuple[np.ndarray, ...]:
+        call = self.call
+        output, tangent = self._pair(result, "jvp", "tangent")
         found = self._leaves(tangent, "its tangent", none_is_zero=True)
         arrays: list[np.ndarray] = []
         if call.kind == "joint":
@@ -191,7 +212,10 @@ class Adapter:
     def vjp(self, *primals: np.ndarray) -> tuple[Arrays, Pullback]:
         assert self.body.vjp is not None
         args, kwargs = self._arguments(primals)
-        output, pullback = self._pair(self.body.vjp(*args, **kwargs), "vjp", "pullback")
+        return self.read_vjp(self.body.vjp(*args, **kwargs))
+
+    def read_vjp(self, result: Any) -> tuple[Arrays, Pullback]:
+        output, pullback = self._pair(result, "vjp", "pullback")
         if not callable(pullback):
             raise ResultError(
                 f"The `vjp` of {self.owner} returned {type(pullback).__name__} as its pullback. "
@@ -201,10 +225,16 @@ class Adapter:
 
     def pull(self, pullback: Pullback, *present: np.ndarray) -> Arrays:
         """The cotangents of the active primals. Under `"expand_dims"` some axes may have size 1."""
-        call, positional = self.call, self._positional
-        given = dict(zip(call.active_out, present))
+        return self.read_pull(pullback(self.cotangent(present)))
+
+    def cotangent(self, present: Arrays) -> Any:
+        """The argument of a pullback, given the cotangents of the active outputs."""
+        given = dict(zip(self.call.active_out, present))
         cotangent = [given[i] if i in given else _zeros(t) for i, t in enumerate(self.out_types)]
-        result = pullback(self.tree.unflatten(cotangent))
+        return self.tree.unflatten(cotangent)
+
+    def read_pull(self, result: Any) -> Arrays:
+        call, positional = self.call, self._positional
         if not isinstance(result, (tuple, list)) or len(result) != len(positional.children()):
             raise ResultError(
                 f"The pullback of {self.owner} returned {jax.tree.structure(result)}. It must "
@@ -222,12 +252,14 @@ class Adapter:
                 cotangents.append(self._array(found[slot], declared, name, may_share=True))
         return cotangents
 
-    def dense(self, order: int, *primals: np.ndarray) -> Arrays:
+    def dense(self, name: str, *primals: np.ndarray) -> Arrays:
         """The blocks that `jacobian=` or `hessian=` gives, in the order of `Call.blocks`."""
-        call = self.call
-        name = "jacobian" if order == 1 else "hessian"
         args, kwargs = self._arguments(primals)
-        result = getattr(self.body, name)(*args, **kwargs)
+        return self.read_dense(name, getattr(self.body, name)(*args, **kwargs))
+
+    def read_dense(self, name: str, result: Any) -> Arrays:
+        call = self.call
+        order = 1 if name == "jacobian" else 2
         if result is None:
             raise ResultError(
                 f"The `{name}` of {self.owner} returned None. It must return what "

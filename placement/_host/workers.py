@@ -1,8 +1,10 @@
-"""`workers=`: the one place that limits how many calls of a body run at once.
+"""`workers=`: how many calls of a body run at once, on threads.
 
 The elements of a batch, the points of a finite difference, independent calls in one crossing and
 background runs all draw on one semaphore. Whichever of them is outermost makes it, and hands it
 down in a context variable. So each shard, and each thread that calls a program, has its own.
+
+A body with `processes=` or `executor=` is also limited as a whole, by the seats of its `Site`.
 """
 
 import contextlib
@@ -21,7 +23,7 @@ T = TypeVar("T")
 Loop = Callable[[Iterator[tuple[int, T]]], None]
 
 # After a failure, how long the calls of later items may go on before they are stopped.
-_GRACE_SECONDS = 1.0
+GRACE_SECONDS = 1.0
 _POLL_SECONDS = 0.05
 
 # For each body that this job is running, its workers that are still free.
@@ -92,8 +94,9 @@ class _Team(Generic[T]):
                 continue
             earliest = min(started, key=numbers.__getitem__)
             failed = list(self._failures)
-            if failed:
-                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            # An effect is never cut short, and has ended before the next one starts.
+            if failed and not self._body.effect:
+                deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
                 if numbers[earliest] > min(failed) and time.monotonic() > deadline:
                     return
             earliest.wait(_POLL_SECONDS)

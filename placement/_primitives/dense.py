@@ -38,12 +38,37 @@ def _levels(call: Call, primals: Arrays, order: int, active_in: Sequence[int]) -
         kind="dense",
         order=order,
         handle=False,
+        is_trial=False,
         active_in=tuple(active_in),
         active_out=call.inexact_outputs,
         batch=(),
     )
     dense.require_rule(_source.current_line())
     return dict(zip(dense.levels, python_p.bind(*primals, call=dense)))
+
+
+def _where_it_ran(call: Call, primals: Arrays, found: dict[Any, Any], linear: Arrays) -> Arrays:
+    """Tangents or cotangents, with zeros if the element has failed or was skipped.
+
+    Its Jacobian is zero already, but they may be infinite, as after a logarithm of its result.
+    """
+    if call.body.catch is not None:
+        has_run = found[(len(call.out_types) - 1,)]
+    elif call.is_gated:
+        has_run = primals[-1]
+    else:
+        return linear
+    return [jnp.where(has_run, x, jnp.zeros_like(x)) for x in linear]
+
+
+def has_hessian(call: Call, primals: Arrays, active_in: Sequence[int]) -> jax.Array:
+    """The `ok` of the second derivative, for each element."""
+
+    def one(*args: jax.Array) -> jax.Array:
+        found = _levels(call, args, 2, sorted({*call.active_in, *active_in}))
+        return found[(len(call.out_types) - 1,)]
+
+    return _over_batch(one, call, range(len(primals)))(*primals)
 
 
 def _replicated(x: jax.Array) -> jax.Array:
@@ -79,8 +104,8 @@ def jvp(
 
     def one(*args: jax.Array) -> tuple[Arrays, list[jax.Array | None]]:
         count = len(call.in_types)
-        given = list(zip(active_in, args[count:]))
         found = _levels(call, args[:count], call.order + 1, sorted({*call.active_in, *active_in}))
+        given = list(zip(active_in, _where_it_ran(call, args[:count], found, args[count:])))
         out_tangents: list[jax.Array | None] = []
         for key in call.levels:
             if key[0] in call.inexact_outputs:
@@ -100,6 +125,7 @@ def in_jax(call: Call, *operands: jax.Array) -> Arrays:
         count = len(call.in_types)
         primals, linear = args[:count], args[count:]
         found = _levels(call, primals, 1, call.active_in)
+        linear = _where_it_ran(call, primals, found, linear)
         if call.kind == "cotangent":
             return _cotangents(call, found, primals, linear)
         outputs = [found[(o,)] for o in range(len(call.out_types))]

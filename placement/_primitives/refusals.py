@@ -20,14 +20,19 @@ from placement._host.bodies import Body
 # The call of an effect, and where it is in the user's code.
 Site = tuple[Body, Traceback]
 
+_IN_COND = "JAX repeats or merges what is inside a `cond` under `vmap` or `jacfwd`"
+_IN_WHILE = "JAX repeats or merges what is inside a `while_loop` with a batched predicate"
+_WITH_WHEN = {
+    _IN_COND: " To run it for some elements only, use `placement.when` in place of the `cond`.",
+    _IN_WHILE: (
+        " To run it for some elements only, loop until all are done, with the `vmap` inside the "
+        "loop and `placement.when` around the effect."
+    ),
+}
 # JAX's words where it refuses an IO effect, and the reason in ours.
 _CAUSES = {
-    "IO effect not supported in vmap-of-cond": (
-        "JAX repeats or merges what is inside a `cond` under `vmap` or `jacfwd`"
-    ),
-    "IO effects not supported in while_loop": (
-        "JAX repeats or merges what is inside a `while_loop` with a batched predicate"
-    ),
+    "IO effect not supported in vmap-of-cond": _IN_COND,
+    "IO effects not supported in while_loop": _IN_WHILE,
     "Effects not supported in (partial-eval|AD) of `checkpoint`.*IO": (
         "JAX repeats or merges what is inside `remat` under `grad`"
     ),
@@ -119,7 +124,8 @@ def describe(sites: Sequence[Site]) -> str:
 
 
 def miscounted(sites: Sequence[Site], cause: str) -> PlacementError:
+    advice = _WITH_WHEN.get(cause, "")
     return UncountableEffect(
         f"{describe(sites)} cannot run exactly once here: {cause}. Move the effect out of it, or "
-        "pass `exact=False` to `on_host.effect` if extra calls do no harm."
+        f"pass `exact=False` to `on_host.effect` if extra calls do no harm.{advice}"
     )

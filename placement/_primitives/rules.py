@@ -22,7 +22,7 @@ from jax.interpreters import ad, batching
 from placement import _source
 from placement._compat import context, effects, tracing, transforms
 from placement._host.bodies import NO_SECOND_DERIVATIVE, Axis, Call
-from placement._primitives import counting, dense
+from placement._primitives import counting, dense, trials
 from placement._primitives.definitions import python_p
 
 Shape = tuple[int, ...]
@@ -106,6 +106,10 @@ def _jvp(
         return outs, [tracing.zero_tangent(out) for out in outs]
 
     present = [tangents[i] for i in active_in]
+    if call.is_trial and call.body.dense_order == 2 and call.covers(active_in):
+        # This is the second derivative, and `ok` must tell whether that fails too.
+        ok = dense.has_hessian(call, operands, active_in)
+        call, operands = trials.gated_by(call, operands, ok)
     may_transpose = any(isinstance(tangent, jax.core.Tracer) for tangent in present)
     if _takes_dense_rule(call, active_in, reverse, may_transpose):
         outs, results = dense.jvp(call, operands, active_in, present)
@@ -126,6 +130,8 @@ def _takes_dense_rule(
         return True
     if reverse:
         has_own_rule = bool(call.body.vjp)
+    elif call.catches:
+        has_own_rule = bool(call.body.jvp)  # `ok` has to come from the rule that will run.
     else:
         has_own_rule = bool(call.body.jvp) or (may_transpose and bool(call.body.vjp))
     return not has_own_rule and not call.handle and call.covers(active_in)
@@ -145,8 +151,15 @@ def _value_and_tangent_calls(
     if adds_handle:
         value = dataclasses.replace(call, handle=True, active_in=active_in)
         value = value.summing(active_in, call, active_in)
-    outs = python_p.bind(*operands, call=value)
     count = len(call.out_types)
+    if not call.catches:
+        outs = python_p.bind(*operands, call=value)
+    elif call.body.jvp and not has_handle:
+        ones = [jnp.ones_like(operands[i]) for i in active_in]
+        outs, _ = _joint_call(dataclasses.replace(call, is_trial=True), operands, active_in, ones)
+    else:
+        value = dataclasses.replace(value, is_trial=call.body.vjp is not None)
+        outs = python_p.bind(*operands, call=value)
     outputs, handle = outs[:count], outs[count:]
 
     sources: list[int | None] = list(range(len(operands)))
@@ -159,8 +172,13 @@ def _value_and_tangent_calls(
         handle=has_handle,
         active_in=active_in,
         active_out=call.inexact_outputs,
+        is_trial=False,
     )
-    out_tangents = python_p.bind(*operands, *handle, *tangents, call=linear)
+    linear_operands = [*operands, *handle, *tangents]
+    if call.catches:
+        linear = dataclasses.replace(linear, is_late=True)
+        linear, linear_operands = trials.gated_by(linear, linear_operands, outputs[-1])
+    out_tangents = python_p.bind(*linear_operands, call=linear)
     if call.handle:
         return outs, out_tangents
     return outputs, out_tangents
@@ -194,6 +212,11 @@ def _jvp_of_derivative(operands: Sequence[Any], tangents: Sequence[Any], call: C
         return outs, python_p.bind(*primals, *handle, *linear, call=call)
     if call.body.dense_order < 2:
         raise call.error(NO_SECOND_DERIVATIVE, _source.current_line())
+    if call.catches:
+        # `ok` must tell whether the second derivative fails too.
+        ok = dense.has_hessian(call, primals, tracing.nonzero(of_primals))
+        _, tangents = trials.gated_by(call, tangents, tracing.zero_tangent(ok))
+        call, operands = trials.gated_by(call, operands, ok)
     outs = python_p.bind(*operands, call=call)
     active = tracing.nonzero(tangents)
 
@@ -246,6 +269,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[An
         for i in wanted:
             primals[i] = ad.zeros_like_aval(primals[i].aval)
         changes = {"kind": "cotangent", "handle": False, "active_in": wanted, "active_out": present}
+        changes["is_late"] = call.body.catch is not None
     else:
         wanted = tuple(range(fixed, len(operands)))
         if call.kind == "tangent":

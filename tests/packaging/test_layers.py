@@ -55,9 +55,9 @@ def test_plans_import_no_jax_even_indirectly():
 
 # Each may import only from those before it.
 LAYERS = """
-    _errors _wording _keys _compat _source _jaxprs _pytrees _user_function _options _targets _host
-    _primitives _passes _lower _eager _memory _plan _returns _python _x64 _regions _decorators
-    _marks _calls _jit _progress _profile _wait _doctor __main__
+    _errors _wording _keys _compat _source _jaxprs _pytrees _user_function _differences _options
+    _targets _host _primitives _passes _lower _eager _memory _plan _returns _python _x64 _regions
+    _decorators _marks _calls _jit _progress _profile _wait _when _doctor __main__
 """.split()  # noqa: SIM905
 
 

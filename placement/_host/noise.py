@@ -1,0 +1,140 @@
+"""Telling whether the step that we chose for a finite difference is lost in the body's noise.
+
+The samples of the difference itself say whether there is reason to doubt. Only then is the body
+sampled at more points within the step, and noise is what no smooth curve through those explains.
+"""
+
+import functools
+import warnings
+import weakref
+
+import numpy as np
+
+from placement._host.bodies import Body
+
+# Where a doubtful column is sampled, in steps. They are uneven, so that no staircase lines up.
+OFFSETS = -1.0, -0.87, -0.71, -0.53, -0.32, -0.13, 0.17, 0.36, 0.59, 0.73, 0.91, 1.0
+# With the center, these give a third difference.
+THIRD_OFFSETS = -1.0, 1.0, 2.0
+
+# Noise matters from this share of a result's largest difference.
+_SHARE = 0.03
+# It never matters below this many roundings, or if it moves a derivative by less than this.
+_ROUNDINGS = 1000
+_LEAST_ERROR = 1e-3
+# A forward difference is doubted if its result would change this many times over in one unit.
+_STEEP = 1000
+# A result with no more digits than this has been rounded, as in a file of text.
+_DIGITS = 9
+
+_warned = weakref.WeakKeyDictionary[Body, object]()
+
+
+def is_watched(body: Body) -> bool:
+    return body not in _warned
+
+
+def warn(body: Body, steps: np.ndarray) -> None:
+    mine = object()
+    if _warned.setdefault(body, mine) is not mine:
+        return
+    try:
+        warnings.warn(
+            f"The finite differences of {body.label} cannot be trusted: its result is not smooth "
+            f"within the step of {steps.max():.1e} that was chosen for it, as happens with a "
+            "solver's tolerance or with rounded output. Pass a step that suits it, as in "
+            "`placement.finite_difference(step=0.01)`. docs/science.md says how to choose one.",
+            stacklevel=1,
+        )
+    except Warning:
+        _warned.pop(body, None)  # Warnings are errors, so the next call must fail too.
+        raise
+
+
+class Gauge:
+    """Judges the samples of one result, each of whose numbers has a scale of its own.
+
+    Args:
+        middle: The result at the center.
+        differences: Those that the derivative is made of, along the first axis.
+        runs: What they are divided by, for each column.
+        rounding: The rounding error of the result's type.
+    """
+
+    def __init__(
+        self, middle: np.ndarray, differences: np.ndarray, runs: np.ndarray, rounding: float
+    ) -> None:
+        self._middle = middle
+        self._runs = runs
+        with np.errstate(all="ignore"):
+            size = abs(middle)
+            self._signal = abs(differences).max(0)
+            # A small result that hardly varies is in small units. One that does is near a zero.
+            unit = np.where(self._signal < size / 100, np.minimum(size, 1), 1)
+            self._size = np.maximum(size, unit)
+            floor = np.maximum(
+                _ROUNDINGS * rounding * self._size, _LEAST_ERROR * unit * runs.min(0)
+            )
+            self._limit = np.maximum(floor, _SHARE * self._signal)
+        self._is_rounded = _is_rounded(middle)
+
+    def suspect_of_slopes(self, samples: np.ndarray) -> int | None:
+        """The column that looks noisiest, if any looks noisy."""
+        width = len(self._runs)
+        with np.errstate(all="ignore"):
+            ahead = samples[:width] - self._middle
+            if len(samples) > width:
+                doubt = abs(ahead + (samples[width:] - self._middle)) / self._limit
+            else:
+                doubt = abs(ahead) / (_STEEP * self._size * self._runs)
+            if self._is_rounded.any():
+                # The steps of a rounded result can be even, and so hide from a second difference.
+                moves = _is_rounded(samples).all(0) & self._is_rounded & (samples != self._middle)
+                doubt = np.where(moves[:width] | moves[-width:], 2 + doubt, doubt)
+            if (doubt > 1).any():
+                return largest_row(doubt)
+        return None
+
+    def suspects_curvature(self, samples: np.ndarray) -> bool:
+        """`samples` are at `THIRD_OFFSETS`."""
+        with np.errstate(all="ignore"):
+            behind, ahead, further = samples - self._middle
+            return bool((abs(further - 3 * ahead - behind) > self._limit).any())
+
+    def is_noisy(self, samples: np.ndarray) -> bool:
+        """`samples` are at `OFFSETS`."""
+        with np.errstate(all="ignore"):
+            changes = samples - self._middle
+            unexplained = abs(np.tensordot(_residuals(), changes, 1)).max(0)
+            limit = np.maximum(self._limit, _SHARE * abs(changes).max(0))
+            return bool((unexplained > limit).any())
+
+    def may_be_stuck(self, samples: np.ndarray) -> bool:
+        return bool(self._is_rounded.any() and self._flat(samples).any())
+
+    def is_stuck(self, samples: np.ndarray, further: np.ndarray) -> bool:
+        """Whether a rounded result has not moved at all, though it does `further` away."""
+        return bool((self._flat(samples) & (further != self._middle) & _is_rounded(further)).any())
+
+    def _flat(self, samples: np.ndarray) -> np.ndarray:
+        return self._is_rounded & (self._middle != 0) & (samples == self._middle).all(0)
+
+
+def largest_row(values: np.ndarray) -> int:
+    sizes = np.nan_to_num(abs(values), posinf=0).reshape(len(values), -1)
+    return int(sizes.max(1).argmax())
+
+
+def _is_rounded(values: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        size = abs(values)
+        digits = size * 10.0 ** (_DIGITS - 1 - np.floor(np.log10(size)))
+        return (abs(digits - np.round(digits)) < 1e-6) | (size == 0)
+
+
+@functools.cache
+def _residuals() -> np.ndarray:
+    """The matrix from changes at `OFFSETS` to what a polynomial and a kink at 0 leave of them."""
+    offsets = np.array([0, *OFFSETS])
+    curves = np.column_stack([np.vander(offsets, 7), abs(offsets)])
+    return (np.eye(len(offsets)) - curves @ np.linalg.pinv(curves))[:, 1:]

@@ -1,0 +1,53 @@
+"""Computations that call the user's code in rounds, where each needs the results of the last.
+
+Such a computation is a generator that yields the calls of each round. Those of many elements of a
+batch then run together, so that no worker is idle while any of them has a call to make.
+"""
+
+import functools
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+from placement._host.runner import BodyRunner
+from placement._host.work import Routine, Row, Work
+
+T = TypeVar("T")
+Put = Callable[[int, Any], None]
+
+
+class Round(NamedTuple):
+    """The first fields of a `Work`."""
+
+    routine: Routine
+    rows: Iterable[Row]
+    size: int
+    put: Put
+
+
+Rounds = Generator[Round, None, T]
+
+
+def run_together(
+    runner: BodyRunner,
+    elements: dict[int, Rounds[Any]],
+    put: Put,
+    fail: Callable[[int, BaseException], None],
+) -> None:
+    """Run `elements` to their ends. `put` gets the result of each, or `fail` its first failure."""
+    works: dict[int, Work] = {}
+
+    def end(number: int, _: int, error: BaseException) -> None:
+        if elements.pop(number, None) is not None:
+            fail(number, error)
+            works[number].is_over = True
+
+    while elements:
+        works.clear()
+        for number, rounds in list(elements.items()):
+            try:
+                works[number] = Work(*next(rounds), functools.partial(end, number))
+            except StopIteration as finished:
+                del elements[number]
+                put(number, finished.value)
+        if works:
+            runner.run(list(works.values()))
