@@ -11,6 +11,7 @@ from placement._errors import PlacementError
 from placement._passes import routes
 from placement._passes.inline import WorkFinder, absorbs
 from placement._passes.ir import HostWork, Scope, Unit
+from placement._primitives import trials
 from placement._primitives.definitions import Mark, python_call, python_p, region_p
 from placement._targets.target import Target
 
@@ -135,6 +136,11 @@ def _as_forward_mode(eqn: JaxprEqn, out: list[Unit]) -> JaxprEqn:
     If the last unit of `out` computes the value of the same call, that unit is removed, and the
     equation that is returned yields both the value and the tangents.
     """
+    if out and out[-1].is_python:
+        joint = trials.with_real_tangents(out[-1].eqns[0], eqn)
+        if joint is not None:
+            out.pop()
+            return joint
     call = eqn.params["call"]
     primals, handle, tangents = call.split(eqn.invars)
     sources = [*range(len(primals)), *range(len(primals) + len(handle), len(eqn.invars))]
