@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from tests.support.examples import FOLDER, each_example
+from tests.support.pools import own_network
 from tests.support.processes import run_script
 
 # The benchmark runs all 100 rounds.
@@ -17,6 +18,12 @@ ARGUMENTS = {"eig_loop": [3]}
 def test_example_runs_and_reports(name):
     done = run_script(FOLDER / f"{name}.py", *ARGUMENTS.get(name, []), timeout=240)
     assert done.stdout.strip()
+
+
+@pytest.mark.slow
+def test_the_calibration_also_runs_on_dask():
+    done = run_script(FOLDER / "calibration.py", "dask", timeout=240, prefix=own_network())
+    assert "estimate" in done.stdout
 
 
 @pytest.mark.parametrize("cores", [1, 2])

@@ -13,7 +13,7 @@ import pytest
 import placement
 from placement import HostTimeout, on_host
 from tests.support import assert_same
-from tests.support.ways import every_way, like_first, raising_ways, spin
+from tests.support.ways import every_way, like_first, raising_ways, settled, spin
 
 X = np.arange(8, dtype=np.float32)
 pytestmark = pytest.mark.isolated
@@ -185,3 +185,44 @@ def test_jax_in_the_bodies_is_confined_and_does_not_hang():
 def test_workers_have_the_callers_numpy_error_state():
     with np.errstate(all="raise"), pytest.raises(FloatingPointError):
         jax.vmap(like_first(np.log, workers=2))(jnp.zeros(4))
+
+
+@every_way
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.sampled(3)
+def test_the_elements_of_an_effect_overlap_and_end_before_the_next_effect(way, background):
+    meet, most = meeting(4)
+    seen = []
+
+    @on_host.effect(workers=4, background=background)
+    def write(x):
+        meet()
+        seen.append(int(x))
+
+    def step(xs, _):
+        jax.vmap(write)(xs)
+        jax.vmap(lambda x: placement.when(x % 2 == 0, write)(x))(xs + 10)
+        return xs + 20, None
+
+    settled(way(lambda xs: jax.lax.scan(step, xs, length=2)), X)
+    placement.wait()
+    assert [x // 10 for x in seen] == [0] * 8 + [1] * 4 + [2] * 8 + [3] * 4 and most == [4]
+
+
+def test_an_effect_with_workers_returns_in_order_and_is_never_cut_short():
+    started, ended = threading.Event(), []
+
+    def step(x):
+        if x == -1:
+            raise KeyError(started.wait(10))
+        if x == -2:
+            started.set()
+            time.sleep(1.3)
+            ended.append(True)
+        return x + 1
+
+    f = placement.jit(jax.vmap(on_host.effect(step, returns=float, workers=2)))
+    assert_same(f(X), X + 1)
+    with pytest.raises(KeyError):
+        f(-1 - X[:2])
+    assert ended

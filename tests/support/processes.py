@@ -52,12 +52,12 @@ def _python(devices, cores, double):
 
 
 def run_script(
-    script, *args, devices=1, cores=None, timeout=120, env=(), check=True, double=DOUBLE
+    script, *args, devices=1, cores=None, timeout=120, env=(), check=True, double=DOUBLE, prefix=()
 ):
     """Run a file, or source text, in a new interpreter. A value of `None` in `env` unsets it."""
     program = [str(script)] if isinstance(script, Path) else ["-c", textwrap.dedent(script)]
     done = subprocess.run(
-        [*_python(devices, cores, double), *program, *map(str, args)],
+        [*prefix, *_python(devices, cores, double), *program, *map(str, args)],
         env=_environment(devices, double, env),
         capture_output=True,
         text=True,
