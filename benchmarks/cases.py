@@ -1,9 +1,12 @@
 """What is timed. Each case builds two functions that do the same work: a peer's, and ours."""
 
+import atexit
+import concurrent.futures
 import functools
 import hashlib
 import io
 import itertools
+import multiprocessing
 import statistics
 import time
 import timeit
@@ -241,12 +244,12 @@ def streamed_regions():
     return plan(40), plan(400)
 
 
-def in_parallel(body, xs, workers):
+def in_parallel(body, xs, **options):
     def theirs(x):
         return jax.pure_callback(lambda x: body(np.asarray(x)), x, x, vmap_method="sequential")
 
     peer = jax.jit(jax.vmap(theirs))
-    placed = placement.jit(jax.vmap(on_host.python(body, returns=lambda x: x, workers=workers)))
+    placed = placement.jit(jax.vmap(on_host.python(body, returns=lambda x: x, **options)))
     return lambda: peer(xs), lambda: placed(xs)
 
 
@@ -265,6 +268,97 @@ def solving():
         return scipy.linalg.lu_solve(scipy.linalg.lu_factor(a), b).astype(np.float32)
 
     return in_parallel(body, jnp.ones((8, 1000)), workers=2)
+
+
+def counting():
+    """Pure Python, which holds the GIL for about 50 ms."""
+
+    def count(steps):
+        total = 0
+        for i in range(steps):
+            total += i
+
+    steps = int(10**5 * 0.05 / min(timeit.repeat(lambda: count(10**5), number=1, repeat=9)))
+    return in_parallel(lambda x: count(steps) or x, jnp.ones((16, 4)), processes=2)
+
+
+def warmed(*sides):
+    """Every worker has started, and the time that a call takes is known."""
+    for run in sides * 3:
+        jax.block_until_ready(run())
+    return sides
+
+
+def mapped_by(executor, body):
+    """The peer: one `pure_callback` that gives a batch, and what it shares, to `executor.map`."""
+
+    def run(xs, *shared):
+        columns = [[np.asarray(each)] * len(xs) for each in shared]
+        return np.stack(list(executor.map(body, np.asarray(xs), *columns)))
+
+    return jax.jit(lambda xs, *shared: jax.pure_callback(run, xs, xs, *shared))
+
+
+def empty_bodies():
+    pool = concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("spawn"))
+    peer, xs = mapped_by(pool, np.asarray), jnp.ones((256, 4))
+    placed = placement.jit(jax.vmap(on_host.python(np.asarray, returns=xs[0], processes=2)))
+    return warmed(lambda: peer(xs), lambda: placed(xs))
+
+
+def loky_pool():
+    import loky  # The other cases need only JAX.
+
+    return loky.ProcessPoolExecutor(2)
+
+
+def dask_cluster():
+    import distributed  # The other cases need only JAX.
+
+    local = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    quiet = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    client = distributed.Client(n_workers=2, scheduler_kwargs=quiet, **local)
+    atexit.register(client.shutdown)
+    return client.get_executor(pure=False)  # Or Dask would run equal tasks only once.
+
+
+def shared_on(new_executor):
+    def body(x, table):
+        return x + table[0]
+
+    def build():
+        executor, table = new_executor(), jnp.ones((500_000, 4))
+        peer, xs = mapped_by(executor, body), jnp.arange(256.0).reshape(64, 4)
+        ours = on_host.python(body, returns=xs[0], executor=executor, workers=2)
+        placed = placement.jit(jax.vmap(ours, (0, None)))
+        return warmed(lambda: peer(xs, table), lambda: placed(xs, table))
+
+    return build
+
+
+def sleeping_effects():
+    def sleep(x):
+        time.sleep(0.05)
+
+    peer = jax.jit(lambda xs: [io_callback(sleep, None, x, ordered=True) for x in xs])
+    placed, xs = placement.jit(jax.vmap(on_host.effect(sleep, workers=8))), jnp.ones((8, 4))
+    return lambda: peer(xs) and None, lambda: placed(xs)
+
+
+def one_in_a_hundred():
+    def body(x):
+        end = time.perf_counter() + 0.001
+        while time.perf_counter() < end:
+            pass
+        return np.asarray(x)
+
+    def theirs(x):
+        return jax.pure_callback(body, x, x, vmap_method="sequential")
+
+    ours, xs = on_host.python(body, returns=float), jnp.arange(100.0)
+    peer = jax.jit(jax.vmap(lambda x: lax.cond(x == 37, theirs, jnp.zeros_like, x)))
+    placed = placement.jit(jax.vmap(lambda x: placement.when(x == 37, ours)(x)))
+    return lambda: peer(xs), lambda: placed(xs)
 
 
 def shared_argument():
@@ -416,6 +510,9 @@ def background_body():
 ORDERED = "ordered `io_callback`"
 SEQUENTIAL, EXPANDED = "sequential `pure_callback`", '`pure_callback` with `"expand_dims"`'
 JITTED = "`pure_callback` around a jitted body"
+POOL = "`ProcessPoolExecutor.map` in a `pure_callback`"
+ITS_MAP = "its `map` in a `pure_callback`"
+BATCHED_COND = "a batched `cond` around `pure_callback`"
 CASTING = "`pure_callback` with `astype`"
 
 CASES = [
@@ -432,6 +529,23 @@ CASES = [
     Case("`vmap` over 1,000 small inputs", SEQUENTIAL, 15, batch),
     Case("8 bodies that sleep 50 ms, `workers=8`", SEQUENTIAL, 6, sleeping, 5),
     Case("8 SciPy solves, `workers=2`", SEQUENTIAL, 1.6, solving, on_hardware=False),
+    Case(
+        "16 Python bodies of 50 ms, `processes=2`", SEQUENTIAL, 1.7, counting, 7, on_hardware=False
+    ),
+    Case("256 empty bodies, `processes=2`", POOL, 1, empty_bodies, on_hardware=False),
+    Case(
+        "64 elements share 8 MB, on loky", ITS_MAP, 10, shared_on(loky_pool), 7, on_hardware=False
+    ),
+    Case(
+        "64 elements share 8 MB, on Dask",
+        ITS_MAP,
+        10,
+        shared_on(dask_cluster),
+        5,
+        on_hardware=False,
+    ),
+    Case("8 effects that sleep 50 ms, `workers=8`", f"{ORDERED}s", 6, sleeping_effects, 5),
+    Case("`when`, 1 of 100 elements, body of 1 ms", BATCHED_COND, 30, one_in_a_hundred),
     Case("shared 16 MiB argument, batch of 64", EXPANDED, 1, shared_argument, 41),
     Case("finite differences, 100 inputs", "`custom_jvp` around `pure_callback`", 10, differences),
     Case("effect in a scan", ORDERED, 4, effect),

@@ -7,10 +7,14 @@ Usage: python benchmarks/load.py [--short] [--only NAME]
 
 import argparse
 import concurrent.futures
+import ctypes
 import gc
+import logging
 import os
+import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import weakref
@@ -19,6 +23,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from jax import lax
 
 import placement
@@ -240,6 +245,96 @@ def queue_at_exit(scale):
     return f"{count} exits with a queue pending lost nothing"
 
 
+def running(pids):
+    """Those of these processes that are still running after ten seconds at most."""
+
+    def is_running(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 10
+    while any(map(is_running, pids)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return list(filter(is_running, pids))
+
+
+def faulty_workers(scale):
+    def solve(i, fate):
+        if fate == 1:
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if fate == 2:
+            ctypes.PyDLL(None).sleep(600)  # This keeps the GIL.
+        return 3 * i, os.getpid()
+
+    logging.getLogger("placement").setLevel(logging.ERROR)
+    calls, faults = int(10_000 * scale), int(100 * scale)
+    fates = np.random.default_rng(0).permutation([1, 2] * faults + [0] * (calls - 2 * faults))
+    catch = placement.WorkerDied, placement.HostTimeout
+    marked = on_host.python(solve, returns=(int, int), processes=2, timeout=1, catch=catch)
+    f, workers, files = placement.jit(jax.vmap(marked)), set(), psutil.Process().num_fds()
+    with placement.profile() as seen:
+        for numbers in np.split(np.arange(calls), 10):
+            (results, pids), ok = f(numbers, fates[numbers])
+            assert (ok == (fates[numbers] == 0)).all() and (results == 3 * numbers * ok).all()
+            workers.update(pids[ok].tolist())
+    assert seen.segments[0].failures == 2 * faults
+    del f, marked
+    gc.collect(), gc.collect()
+    assert not running(workers)
+    time.sleep(1)
+    assert psutil.Process().num_fds() < files + 16, "descriptors were left open"
+    return f"{calls:,} calls, of which {faults} crashed and {faults} hung, each result checked"
+
+
+ENDING_WITH_WORKERS = """
+import ctypes, os, signal, subprocess, sys, time, jax, numpy as np, placement
+ending, record = sys.argv[1:]
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+@placement.on_host.python(returns=int, processes=2, timeout=2 if ending == "timeout" else None)
+def simulate(x):
+    with open(record, "a") as file:
+        print(os.getpid(), subprocess.Popen(["sleep", "600"]).pid, file=file)
+    return ending != "exit" and ctypes.PyDLL(None).sleep(600)
+
+try:
+    placement.jit(jax.vmap(simulate))(np.arange(2))
+except (KeyboardInterrupt, placement.HostTimeout):
+    print("ended", flush=True)
+    sys.stdin.read()
+"""
+
+
+def worker_endings(scale):
+    def end(ending, record):
+        command = [sys.executable, "-c", ENDING_WITH_WORKERS, ending, record.name]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(command, text=True, **pipes) as parent:
+            while len(Path(record.name).read_text().split()) < 4:
+                assert parent.poll() is None or ending == "exit"
+                time.sleep(0.02)
+            pids = list(map(int, record.read().split()))
+            if ending.startswith("SIG"):
+                pids += [p.pid for p in psutil.Process(parent.pid).children() if is_guard(p)]
+                parent.send_signal(getattr(signal, ending))
+            if ending in ("timeout", "SIGINT"):
+                assert parent.stdout.readline() == "ended\n"
+            else:
+                parent.wait()
+            assert not running(pids), f"processes were left after {ending}"
+
+    def is_guard(process):
+        return "guard.py" in " ".join(process.cmdline())
+
+    rounds = max(int(10 * scale), 1)
+    for ending in ["timeout", "SIGINT", "exit", "SIGKILL"] * rounds:
+        with tempfile.NamedTemporaryFile("r") as record:
+            end(ending, record)
+    return f"{rounds} each of timeouts, Ctrl-C, exits and kill -9 left no process"
+
+
 def dropped(scale):
     def use_once(i):
         table = np.full(64, i, np.float32)
@@ -278,6 +373,7 @@ SCENARIOS = {
     f.__name__: f for f in (crossings, threads, queued, nested, exceptions, exits, dropped)
 }
 SCENARIOS |= {f.__name__: f for f in (in_background, full_queue, failing_queue, queue_at_exit)}
+SCENARIOS |= {f.__name__: f for f in (faulty_workers, worker_endings)}
 
 
 def main():

@@ -27,7 +27,7 @@ def table(reports):
 
 
 def plot(reports, path):
-    figure, axes = plt.subplots(figsize=(8, 7.5), layout="constrained")
+    figure, axes = plt.subplots(figsize=(8, 9), layout="constrained")
     for number, report in enumerate(reports):
         rows = [
             row for row in report["results"] if row["goal"] >= 1 and "memory" not in row["case"]

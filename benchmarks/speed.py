@@ -1,11 +1,12 @@
 """Speed and memory as ratios to a peer in one run, on the default backend.
 
-Usage: python benchmarks/speed.py [--only TEXT] [--json FILE]
+Usage: python benchmarks/speed.py [--only PATTERN] [--json FILE]
 """
 
 import argparse
 import gc
 import json
+import re
 import resource
 import statistics
 import subprocess
@@ -74,19 +75,20 @@ def in_new_process(*arguments):
 def rows(only):
     """Each case has a process of its own, so that none inherits another's heap."""
     for index, case in enumerate(CASES):
-        if only in case.name:
+        if re.search(only, case.name):
             peer, ours, ratio = in_new_process(str(index))
             yield case.name, case.peer, case.goal, ratio, f"{peer * 1e3:.3f} / {ours * 1e3:.3f} ms"
     memory = [(kind, f"{kind} body, 256 MiB", "`pure_callback`") for kind in ("NumPy", "traced")]
     for kind, what, against in [*memory, ("shared", "shared 16 MiB argument", EXPANDED)]:
-        if only in (name := f"peak memory, {what}"):
+        name = f"peak memory, {what}"
+        if re.search(only, name):
             peer, ours = (in_new_process(kind, side) for side in ("peer", "placement"))
             yield name, against, 1, round(peer / ours, 2), f"{peer:,} / {ours:,} KiB"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="run the cases whose name holds this text")
+    parser.add_argument("--only", default="", help="run the cases whose name matches this pattern")
     parser.add_argument("--json", type=Path, help="also write, or update, the results here")
     parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
     parser.add_argument("--rounds", type=int, help=argparse.SUPPRESS)
@@ -106,12 +108,14 @@ def main():
     results = []
     for name, peer, goal, ratio, detail in rows(options.only):
         verdict = "" if ratio >= goal else "MISSED"
-        print(f"{name:38} {ratio:8.2f}  goal {goal:6.2f}  {verdict:6}  {detail}", flush=True)
+        print(f"{name:42} {ratio:8.2f}  goal {goal:6.2f}  {verdict:6}  {detail}", flush=True)
         results.append({"case": name, "peer": peer, "goal": goal, "ratio": round(ratio, 3)})
     if options.json and options.only and options.json.exists():
         new = {(row["case"], row["peer"]): row for row in results}
         old = json.loads(options.json.read_text())["results"]
-        results = [new.get((row["case"], row["peer"]), row) for row in old]
+        every = {(row["case"], row["peer"]): row for row in old} | new
+        order = {(case.name, case.peer): index for index, case in enumerate(CASES)}
+        results = [every[key] for key in sorted(every, key=lambda key: order.get(key, len(order)))]
     if options.json:
         report = {"jax": jax.__version__, "backend": jax.default_backend(), "results": results}
         options.json.write_text(json.dumps(report, indent=1) + "\n")

@@ -62,9 +62,8 @@ def calibrate(**where):
     fates = jnp.zeros((ROUNDS, MEMBERS), int).at[1, 3].set(1).at[2, 7].set(2)
     _, (estimates, ok) = placement.jit(lambda x: jax.lax.scan(improve, x, fates))(start)
 
-    print(
-        f"estimate {estimates[-1].round(3)}, truth {TRUTH}, {(~ok).sum()} of {ok.size} runs failed"
-    )
+    print(f"estimate {estimates[-1].round(3)}, truth {TRUTH}")
+    print(f"{(~ok).sum()} of {ok.size} simulations failed")
     np.testing.assert_allclose(estimates[-1], TRUTH, atol=1e-3)
     assert not (ok[0, 0] or ok[1, 3] or ok[2, 7])
 

@@ -141,10 +141,9 @@ class _Run:
         self._failures: dict[int, BaseException] = {}
         self._first_failure = math.inf
         self._gives_up_at = math.inf
-        self._events: queue.SimpleQueue[None] = queue.SimpleQueue()
-
-    def wake(self, *_: object) -> None:
-        self._events.put(None)
+        self._events = events = queue.SimpleQueue[None]()
+        # A pool may keep its last task, and with it this function. So that must not hold the body.
+        self.wake = lambda *_: events.put(None)
 
     def finish(self) -> None:
         while True:

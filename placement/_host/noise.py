@@ -1,7 +1,11 @@
 """Telling whether the step that we chose for a finite difference is lost in the body's noise.
 
 The samples of the difference itself say whether there is reason to doubt. Only then is the body
-sampled at more points within the step, and noise is what no smooth curve through those explains.
+sampled at more points along one column, and noise is what no smooth curve through those explains.
+
+An adaptive solver is smooth between the jumps at which it changes its steps, but its slope there is
+not that of the solution. Such a piece bends sharply, so the samples then reach far enough to find
+the next jump, though never beyond the distance over which a smooth function would change its form.
 """
 
 import functools
@@ -18,10 +22,14 @@ OFFSETS = -1.0, -0.87, -0.71, -0.53, -0.32, -0.13, 0.17, 0.36, 0.59, 0.73, 0.91,
 THIRD_OFFSETS = -1.0, 1.0, 2.0
 
 # Noise matters from this share of a result's largest difference.
-_SHARE = 0.03
+_SHARE = 0.01
 # It never matters below this many roundings, or if it moves a derivative by less than this.
 _ROUNDINGS = 1000
 _LEAST_ERROR = 1e-3
+# A central difference is doubted if its two halves differ by this share of it.
+_BENT = 1e-3
+# The furthest that a doubtful column is sampled, as a share of its value.
+_MOST_REACH = 2.0**-10
 # A forward difference is doubted if its result would change this many times over in one unit.
 _STEEP = 1000
 # A result with no more digits than this has been rounded, as in a file of text.
@@ -41,7 +49,7 @@ def warn(body: Body, steps: np.ndarray) -> None:
     try:
         warnings.warn(
             f"The finite differences of {body.label} cannot be trusted: its result is not smooth "
-            f"within the step of {steps.max():.1e} that was chosen for it, as happens with a "
+            f"around the step of {steps.max():.1e} that was chosen for it, as happens with a "
             "solver's tolerance or with rounded output. Pass a step that suits it, as in "
             "`placement.finite_difference(step=0.01)`. docs/science.md says how to choose one.",
             stacklevel=1,
@@ -66,6 +74,8 @@ class Gauge:
     ) -> None:
         self._middle = middle
         self._runs = runs
+        # The share of a smooth change that the fitted curve may leave unexplained.
+        self._misfit = max(1e-6, _ROUNDINGS * rounding)
         with np.errstate(all="ignore"):
             size = abs(middle)
             self._signal = abs(differences).max(0)
@@ -76,6 +86,9 @@ class Gauge:
                 _ROUNDINGS * rounding * self._size, _LEAST_ERROR * unit * runs.min(0)
             )
             self._limit = np.maximum(floor, _SHARE * self._signal)
+            # The step of a narrower type is too large for the samples to reach any further.
+            share = _BENT if rounding < 1e-10 else _SHARE
+            self._doubted_from = np.maximum(floor, share * self._signal)
         self._is_rounded = _is_rounded(middle)
 
     def suspect_of_slopes(self, samples: np.ndarray) -> int | None:
@@ -84,7 +97,7 @@ class Gauge:
         with np.errstate(all="ignore"):
             ahead = samples[:width] - self._middle
             if len(samples) > width:
-                doubt = abs(ahead + (samples[width:] - self._middle)) / self._limit
+                doubt = abs(ahead + (samples[width:] - self._middle)) / self._doubted_from
             else:
                 doubt = abs(ahead) / (_STEEP * self._size * self._runs)
             if self._is_rounded.any():
@@ -101,12 +114,25 @@ class Gauge:
             behind, ahead, further = samples - self._middle
             return bool((abs(further - 3 * ahead - behind) > self._limit).any())
 
-    def is_noisy(self, samples: np.ndarray) -> bool:
-        """`samples` are at `OFFSETS`."""
+    def reach(self, samples: np.ndarray, values: np.ndarray, steps: np.ndarray) -> float:
+        """Over how many steps to sample a column, given its `samples` at `THIRD_OFFSETS`."""
+        with np.errstate(all="ignore"):
+            behind, ahead, further = samples - self._middle
+            second, third = abs(ahead + behind), abs(further - 3 * ahead - behind)
+            smooth = np.minimum(self._signal / second / 4, np.sqrt(self._signal / third))
+            most = _MOST_REACH * np.maximum(abs(values), 1)
+            # The body may be defined on one side of zero only.
+            most = np.where(values == 0, most, np.minimum(most, abs(values) / 2))
+            reach = min(np.nan_to_num(smooth, nan=np.inf).min(), (most / steps).min())
+        return max(float(reach), 1)
+
+    def is_noisy(self, samples: np.ndarray, reach: float) -> bool:
+        """`samples` are at `reach` times the `OFFSETS`."""
         with np.errstate(all="ignore"):
             changes = samples - self._middle
             unexplained = abs(np.tensordot(_residuals(), changes, 1)).max(0)
-            limit = np.maximum(self._limit, _SHARE * abs(changes).max(0))
+            limit = np.maximum(reach * self._limit, _SHARE * abs(changes[0] + changes[-1]))
+            limit = np.maximum(limit, self._misfit * abs(changes).max(0))
             return bool((unexplained > limit).any())
 
     def may_be_stuck(self, samples: np.ndarray) -> bool:

@@ -207,17 +207,28 @@ class Stencils:
         """Warn if the steps are lost in noise. Only samples that look noisy cost further calls."""
         column = gauge.suspect_of_slopes(samples)
         if column is not None:
-            yield from self._check_column(center, steps, n, column, gauge)
+            reach = 1.0
+            if len(samples) > self.width:
+                further = yield from self._along(center, steps, n, column, [2])
+                near = np.concatenate([samples[[self.width + column, column]], further])
+                reach = gauge.reach(near, center.values[column], steps[column])
+            yield from self._check_column(center, steps, n, column, gauge, reach)
         elif gauge.may_be_stuck(samples):
             further = yield from self._at_odd_point(center, _WIDE_STEP, n)
             if gauge.is_stuck(samples, further):
                 noise.warn(self._call.body, steps)
 
     def _check_column(
-        self, center: _Center, steps: np.ndarray, n: int, column: int, gauge: noise.Gauge
+        self,
+        center: _Center,
+        steps: np.ndarray,
+        n: int,
+        column: int,
+        gauge: noise.Gauge,
+        reach: float = 1,
     ) -> Rounds[None]:
-        samples = yield from self._along(center, steps, n, column, noise.OFFSETS)
-        if gauge.is_noisy(samples):
+        samples = yield from self._along(center, reach * steps, n, column, noise.OFFSETS)
+        if gauge.is_noisy(samples, reach):
             noise.warn(self._call.body, steps[column])
 
     def _along(

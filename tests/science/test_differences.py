@@ -1,5 +1,6 @@
 """`placement.finite_difference`: steps, schemes, and the warning about noise."""
 
+import math
 import threading
 import warnings
 
@@ -79,11 +80,11 @@ def test_the_same_infinity_on_both_sides_has_no_slope(scheme):
     assert_same(both(f), both(lambda x: jnp.where(mask, x * x, -jnp.inf)), 1e-4)
 
 
-def oscillator(k, **tolerances):
+def oscillator(k, method="LSODA", **tolerances):
     def rates(t, y):
         return y[1], k * (1 - y[0] ** 2) * y[1] - y[0]
 
-    return solve_ivp(rates, (0, 10), [2.0, 0], method="LSODA", **tolerances).y[0, -1]
+    return solve_ivp(rates, (0, 10), [2.0, 0], method=method, **tolerances).y[0, -1]
 
 
 NOISY = {
@@ -107,10 +108,10 @@ def test_noise_gives_one_warning(name, scheme):
 
 def test_an_ode_solver_is_right_or_warns_and_is_right_with_a_step():
     tight = {"rtol": 1e-11, "atol": 1e-12}
-    for k in 1.0, 2.0, 3.0:
+    for k, method in (1.0, "LSODA"), (2.0, "LSODA"), (2.0, "RK45"):
         slope = (oscillator(k + 1e-4, **tight) - oscillator(k - 1e-4, **tight)) / 2e-4
         with warnings.catch_warnings(record=True, action="always") as seen:
-            found = jax.grad(scalar(oscillator, jacobian="finite_difference"))(k)
+            found = jax.grad(scalar(oscillator, jacobian="finite_difference"))(k, method=method)
         assert seen or found == pytest.approx(slope, rel=0.2)
         f = scalar(lambda k: oscillator(k, rtol=1e-6, atol=1e-9), jacobian=finite_difference(0.01))
         assert jax.grad(f)(k) == pytest.approx(slope, rel=0.02)
@@ -130,6 +131,8 @@ SMOOTH = {
     "a large offset": (lambda x: 1e9 + (x**2).sum(), np.zeros(2)),
     "cancellation": (lambda x: (np.cosh(x) - 1 - x**2 / 2).sum(), np.zeros(2)),
     "a steep root": (lambda x: np.sin(2000 * x).sum(), np.zeros(1)),
+    "a fast wave": (lambda x: np.sin(5e3 * x).sum(), np.full(1, 3e-5)),
+    "a logarithm": (lambda x: math.log(*x), np.full(1, 1e-3)),
     "float32": (lambda x: rosen(np.float32(x)), np.ones(4)),
     "a constant": (lambda x: 9.81, np.ones(2)),
     "round numbers": (lambda x: 2.0**20 * x.sum(), np.ones(2)),

@@ -33,7 +33,7 @@ def executor_of(kind, workers=2):
 
 
 def own_network():
-    """What to put before a command so that it has only a loopback of its own, if that is allowed."""
+    """What to put before a command to give it only a loopback of its own, if that is allowed."""
     raise_loopback = (
         "import fcntl, os, socket, struct, sys;"
         "fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 0x41));"
