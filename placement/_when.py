@@ -37,6 +37,7 @@ def when(condition: Any, fun: Callable[P, R]) -> Callable[P, R]:
     """
     user_fun = UserFunction("placement.when", fun)
     gate = _as_gate(condition, user_fun)
+    traceable: Callable[..., Any] = fun
 
     def gated(*args: Any, **kwargs: Any) -> Any:
         arrays, arguments = _pytrees.split((args, kwargs))
@@ -46,7 +47,7 @@ def when(condition: Any, fun: Callable[P, R]) -> Callable[P, R]:
 
         def on_arrays(*arrays: Any) -> Any:
             args, kwargs = arguments.fill(arrays)
-            return fun(*args, **kwargs)
+            return traceable(*args, **kwargs)
 
         jaxpr, result = gating.traced(on_arrays, arrays)
         if any(map(constructs.is_write_to_input, jaxpr.effects)):

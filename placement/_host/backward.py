@@ -40,7 +40,7 @@ class Backward:
         counts = [batch.inner] * len(self.numbers)
         if chosen is not None:
             self._chosen = np.broadcast_to(chosen, call.batch_shape)
-            counts = [np.count_nonzero(self._chosen[at]) for at in self._places]
+            counts = [int(self._chosen[at].sum()) for at in self._places]
         # The cotangents are numbered through, in the order in which they are summed.
         self._starts = list(itertools.accumulate(counts, initial=0))
 

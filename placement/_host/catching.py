@@ -26,7 +26,8 @@ def _kinds_of(error: BaseException) -> Sequence[type]:
 
 
 def is_caught(body: Body, error: BaseException) -> bool:
-    catch = body.catch or ()
+    catch = body.catch
+    assert isinstance(catch, tuple)  # The check of the option makes it one.
     if isinstance(error, (jobs.Stopped, KeyboardInterrupt)):
         return False  # These end the whole call, and come from outside the body.
     if isinstance(error, PlacementError):

@@ -18,8 +18,8 @@ from placement._host.bodies import Body
 
 # Where a doubtful column is sampled, in steps. They are uneven, so that no staircase lines up.
 OFFSETS = -1.0, -0.87, -0.71, -0.53, -0.32, -0.13, 0.17, 0.36, 0.59, 0.73, 0.91, 1.0
-# With the center, these give a third difference.
-THIRD_OFFSETS = -1.0, 1.0, 2.0
+# With the center, these give a third difference on each side.
+THIRD_OFFSETS = -2.0, -1.0, 1.0, 2.0
 
 # Noise matters from this share of a result's largest difference.
 _SHARE = 0.01
@@ -111,11 +111,12 @@ class Gauge:
     def suspects_curvature(self, samples: np.ndarray) -> bool:
         """`samples` are at `THIRD_OFFSETS`."""
         with np.errstate(all="ignore"):
-            behind, ahead, further = samples - self._middle
-            return bool((abs(further - 3 * ahead - behind) > self._limit).any())
+            a, b, c, d = samples - self._middle
+            thirds = np.maximum(abs(a - 3 * b - c), abs(d - 3 * c - b))
+            return bool((thirds > self._limit).any())
 
     def reach(self, samples: np.ndarray, values: np.ndarray, steps: np.ndarray) -> float:
-        """Over how many steps to sample a column, given its `samples` at `THIRD_OFFSETS`."""
+        """Over how many steps to sample a column, given its `samples` at -1, 1 and 2 steps."""
         with np.errstate(all="ignore"):
             behind, ahead, further = samples - self._middle
             second, third = abs(ahead + behind), abs(further - 3 * ahead - behind)

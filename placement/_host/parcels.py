@@ -18,6 +18,7 @@ from placement._host.chunks import Chunk, Landing, Outcome
 from placement._host.work import Routine
 
 _RULES = "fun", "jvp", "vjp", "jacobian", "hessian"
+_LARGE_BYTES = 1 << 16
 # The settings that a body sees, in the order of `Settings.by_state`, with JAX's defaults.
 _DEFAULTS = {
     "enable_x64": False,
@@ -27,11 +28,11 @@ _DEFAULTS = {
 }
 
 
-def dumps(value: object) -> bytes:
+def dumps(value: object, buffer_callback: Callable[[Any], bool] | None = None) -> bytes:
     import cloudpickle
 
     cloudpickle.register_pickle_by_value(serving)
-    return cloudpickle.dumps(value)
+    return cloudpickle.dumps(value, 5, buffer_callback)
 
 
 class ByValue:
@@ -73,7 +74,7 @@ class Sender:
             "settings": settings,
             "needs_jax": settings != _DEFAULTS,
         }
-        return Parcel(self._token, functions, _pickled_requests(chunk), terms)
+        return Parcel(self._token, functions, *_pickled_requests(chunk), terms)
 
     def _pickled(self, body: Body) -> bytes:
         with self._lock:
@@ -95,11 +96,26 @@ def _pickled_functions(body: Body) -> bytes:
         ) from error
 
 
-def _pickled_requests(chunk: Chunk) -> bytes:
-    """An array that several rows share is one object, which is pickled once."""
+def _pickled_requests(chunk: Chunk) -> tuple[bytes, list[np.ndarray]]:
+    """The pickle, and beside it the memory of large arrays, which a pool may send without a copy.
+
+    An array that several rows share is one object, and so is sent once.
+    """
+    buffers: list[np.ndarray] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _LARGE_BYTES:
+            return True
+        buffers.append(np.asarray(buffer.raw()))
+        return False
+
     requests = [tuple(item.work.routine.request(*item.row)) for item in chunk.items]
+    first, *others = chunk.items
+    shared = [x for x in first.row if isinstance(x, np.ndarray) and x.nbytes >= _LARGE_BYTES]
+    for item in others:
+        shared = [x for x in shared if id(x) in map(id, item.row)]
     try:
-        return dumps((requests, chunk.items[0].work.routine.statics))
+        return dumps((requests, first.work.routine.statics, shared), stays_inside), buffers
     except Exception as error:
         raise chunk.body.error(
             f"has an argument that cannot be pickled for another process ({error!r}). Pass "

@@ -17,8 +17,11 @@ import threading
 import time
 import traceback
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
 
 # Before each call, a worker of our own writes its position in the chunk and the time.
 STAMP = "<dd"
@@ -45,26 +48,36 @@ def start_worker(progress: Any) -> None:
     _state()["progress"] = progress
 
 
-def serve(token: str, functions: bytes | None, chunk: bytes, terms: dict[str, Any]) -> list[Report]:
+def serve(
+    token: str, functions: bytes | None, chunk: bytes, buffers: list[Any], terms: dict[str, Any]
+) -> list[Report]:
     """Make the calls of a chunk in order. It stops early once its time is used up.
 
     Args:
         token: Names the functions among those that this process has been sent.
         functions: The body and its rules, unless this process is known to have them.
-        chunk: The requests, and the objects in them that are not to be copied.
+        chunk: The requests, the objects in them that are not to be copied, and the large arrays
+            that are in all of them.
+        buffers: The memory of the large arrays in `chunk`.
         terms: How to run them. `Sender.parcel` makes it.
     """
     try:
         rules = _loaded(token, functions)
-        requests, statics = pickle.loads(chunk)
+        requests, statics, shared = pickle.loads(chunk, buffers=buffers)
     except Exception:
         return [("unloadable", 0.0, traceback.format_exc())]
     reports = []
     deadline = time.monotonic() + terms["budget"]
+    copiers = {id(array): _copier(array) for array in shared}
+
+    def own(request: Any) -> Any:
+        """Requests share arrays, and each call may change and keep its own."""
+        known = {id(leaf): leaf for leaf in statics}
+        known |= {key: copier() for key, copier in copiers.items()}
+        return copy.deepcopy(request, known)
+
     for position, request in enumerate(requests):
-        # Requests share arrays, and each call may change and keep its own.
-        request = copy.deepcopy(request, {id(leaf): leaf for leaf in statics})
-        reports.append(_report(rules, request, position, terms))
+        reports.append(_report(rules, own(request), position, terms))
         has_failed = reports[-1][0] != "result"
         if time.monotonic() > deadline or (has_failed and not terms["catches"]):
             break
@@ -73,6 +86,28 @@ def serve(token: str, functions: bytes | None, chunk: bytes, terms: dict[str, An
             stream.flush()
     _stamp(len(reports) - 1, math.inf)
     return reports
+
+
+def _copier(array: np.ndarray) -> Callable[[], np.ndarray]:
+    """A function that copies `array`, into the memory of its last copy if nothing has kept that.
+
+    Touching fresh pages takes many times as long as the copying itself.
+    """
+    memory = np.empty(0, np.uint8)
+    last: weakref.ref[np.ndarray] | None = None
+
+    def new_copy() -> np.ndarray:
+        nonlocal memory, last
+        if last is None or last() is not None:
+            memory = np.empty(array.nbytes, np.uint8)
+        # Its base is no array, so every view that is made of it holds this very object.
+        root = np.frombuffer(memory.data, np.uint8)
+        last = weakref.ref(root)
+        made = root.view(array.dtype).reshape(array.shape)
+        made[...] = array
+        return made
+
+    return new_copy
 
 
 def _loaded(token: str, functions: bytes | None) -> dict[str, Any]:
@@ -150,8 +185,6 @@ def _pulled(result: Any, cotangents: Any, call: Callable[..., Any]) -> Any:
 @contextlib.contextmanager
 def _applied(terms: dict[str, Any]) -> Iterator[None]:
     """The caller's settings of NumPy and JAX."""
-    import numpy as np
-
     with contextlib.ExitStack() as stack:
         stack.enter_context(np.errstate(**terms["errstate"]))
         if terms["needs_jax"] or "jax" in sys.modules:

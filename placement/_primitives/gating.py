@@ -156,7 +156,7 @@ def _body(eqn: JaxprEqn, gate: Any, operands: list[Any]) -> Values:
         operands.insert(position, gate)
         call = call.with_gate(is_batched=False)
     operands = list(tracing.vary_alike(operands))
-    invars = [Var(jax.typeof(operand)) for operand in operands]
+    invars: list[Atom] = [Var(jax.typeof(operand)) for operand in operands]
     return _bind(eqn.replace(invars=invars, params={"call": call}), *operands)
 
 

@@ -131,17 +131,20 @@ def test_each_call_gets_arguments_of_its_own_and_may_reuse_its_result():
     class Params:
         w: np.ndarray
 
-    buffer = np.zeros(())
+    buffer, kept = np.zeros(()), []
 
     def body(params, x):
         params.w += x
-        buffer[...] = params.w.sum()
+        buffer[...] = params.w.max()
+        if x % 3 == 0:
+            kept.append((params.w[:2], x))
+        assert all(view[0] == 1 + then for view, then in kept[-3:])
         return Params(buffer), {"lock": threading.Lock()}
 
     f = on_host.python(body, returns=(Params(X[0]), None), processes=1)
     xs = np.arange(300, dtype=np.float32)
-    found, _ = placement.jit(jax.vmap(f, (None, 0)))(Params(X), xs)
-    assert_same(found.w, X.sum() + 4 * xs)
+    found, _ = placement.jit(jax.vmap(f, (None, 0)))(Params(np.ones(20_000, np.float32)), xs)
+    assert_same(found.w, 1 + xs)
 
 
 @pytest.mark.slow
