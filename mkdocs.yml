@@ -14,6 +14,7 @@ nav:
       - Plans: plans.md
       - Derivatives and batching: transformations.md
       - Solvers and simulators: science.md
+      - Simulators that fail or hang: simulators.md
       - Work in the background: background.md
       - Errors and hangs: errors.md
       - Host memory: host-memory.md

@@ -111,5 +111,5 @@ def bench(session: nox.Session, jax: str) -> None:
 @nox.session
 @on(OLDEST, NEWEST)
 def load(session: nox.Session, jax: str) -> None:
-    session.install(f"jax=={jax}", "-e", ".")
+    session.install(f"jax=={jax}", "-e", ".[processes]")
     session.run("python", "benchmarks/load.py", *session.posargs)

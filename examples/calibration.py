@@ -41,7 +41,8 @@ def simulate(parameters, fate):
     return np.array(done.stdout.split(), float)
 
 
-def calibrate(**where):
+def inversion(**where):
+    """The program, and its argument. `where` says where the simulations run."""
     failures = subprocess.SubprocessError, HostTimeout, WorkerDied
     model = on_host.python(simulate, returns=TIMES, timeout=2, catch=failures, **where)
     observed = jnp.exp(-TRUTH[0] * TIMES) * jnp.cos(TRUTH[1] * TIMES)
@@ -60,8 +61,16 @@ def calibrate(**where):
     start = jnp.array([0.5, 1.6]) + 0.3 * jax.random.normal(jax.random.key(0), (MEMBERS, 2))
     start = start.at[0, 0].set(-0.1)
     fates = jnp.zeros((ROUNDS, MEMBERS), int).at[1, 3].set(1).at[2, 7].set(2)
-    _, (estimates, ok) = placement.jit(lambda x: jax.lax.scan(improve, x, fates))(start)
+    return lambda members: jax.lax.scan(improve, members, fates)[1], (start,)
 
+
+def programs():
+    return [inversion(processes=2)]
+
+
+def calibrate(**where):
+    program, arguments = inversion(**where)
+    estimates, ok = placement.jit(program)(*arguments)
     print(f"estimate {estimates[-1].round(3)}, truth {TRUTH}")
     print(f"{(~ok).sum()} of {ok.size} simulations failed")
     np.testing.assert_allclose(estimates[-1], TRUTH, atol=1e-3)

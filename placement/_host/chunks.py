@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from placement._compat.context import Settings
-from placement._host import clients, workers
+from placement._host import workers
 from placement._host.bodies import Body
 from placement._host.work import Item, Work, items_of
 
@@ -97,6 +97,10 @@ class Site(abc.ABC):
 
     @abc.abstractmethod
     def launch(self, chunk: Chunk) -> Flight: ...
+
+    def section(self) -> int:
+        """Which set of seats this thread takes from."""
+        return 0
 
     def run(
         self, body: Body, settings: Settings, isolated: Callable[..., Any], works: Sequence[Work]
@@ -187,10 +191,9 @@ class _Run:
         return self._waiting[0]
 
     def _send(self) -> None:
-        # A body may call its own marked function, and must not wait for the seat that it has.
-        depth = clients.current_depth()
+        section = self._site.section()
         for number in range(self._site.width):
-            seat = depth, number
+            seat = section, number
             first = self._peek()
             if first is None:
                 return

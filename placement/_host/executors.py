@@ -37,6 +37,15 @@ class ExecutorSite(Site):
             return _OnThread(self, chunk)
         return _Pickled(self, chunk)
 
+    def is_serving(self) -> bool:
+        """Whether the caller is a body on this executor, which may have its only thread."""
+        return getattr(_serving, "executor", None) is self.executor
+
+    def section(self) -> int:
+        if self.is_serving():
+            return threading.get_ident()  # It must not wait for the seat that it has itself.
+        return 0
+
 
 class _Task(Flight):
     """One submitted chunk.
@@ -49,8 +58,7 @@ class _Task(Flight):
         self._site = site
         self._chunk = chunk
         self._submitted = self._since = time.monotonic()
-        if getattr(_serving, "executor", None) is site.executor:
-            # A body on this executor makes the call, and may have its only thread.
+        if site.is_serving():
             self._future = concurrent.futures.Future()
             self._future.set_result(task())
         else:

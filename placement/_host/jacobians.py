@@ -143,8 +143,13 @@ class Dense:
         def keep(number: int, pulled: Pulled) -> None:
             put(number, self._blocks_from_rows(pulled[2]))
 
-        rows = ((None, self._cotangents(primals), *copied(primals)) for primals in points)
-        yield Round(self._pulls, rows, count, keep)
+        def row(primals: Row) -> Row:
+            cotangents: Iterable[Arrays] = self._cotangents(primals)
+            if self._runner.copies_rows:
+                cotangents = list(cotangents)  # A row may have to be sent again.
+            return None, cotangents, *copied(primals)
+
+        yield Round(self._pulls, map(row, points), count, keep)
 
     def _cotangents(self, primals: Row) -> Iterator[Arrays]:
         """The cotangents that give the rows of the Jacobian, as precise as `primals` are."""

@@ -154,12 +154,15 @@ class ProcessSite(Site):
                 "is called after its workers were ended at exit. Call it sooner."
             )
         worker = self._workers.get(chunk.seat)
-        if worker is not None and not worker.is_fit:
+        if worker is not None and worker.is_fit:
+            parcel = self._sender.parcel(chunk, with_functions=False, abandons=False)
+            # Its pool refuses the task if the worker has died just now.
+            with contextlib.suppress(RuntimeError):
+                return _OnWorker(worker, chunk, parcel)
+        if worker is not None:
             worker.close()
-            worker = None
-        parcel = self._sender.parcel(chunk, with_functions=worker is None, abandons=False)
-        if worker is None:
-            worker = self._workers[chunk.seat] = _Worker()
+        parcel = self._sender.parcel(chunk, with_functions=True, abandons=False)
+        worker = self._workers[chunk.seat] = _Worker()
         return _OnWorker(worker, chunk, parcel)
 
 

@@ -10,6 +10,7 @@ from tests.support.processes import run_script
 PUBLIC = {
     *("on_host", "on_device", "jit", "plan", "to_host", "to_device", "progress", "profile"),
     *("wait", "Plan", "Segment", "PlacementError", "HostTimeout"),
+    *("WorkerDied", "finite_difference", "when"),
 }
 
 
