@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from placement._host import pullbacks, sites
-from placement._host.batches import Batch, Collector, Index, stored_types
+from placement._host.batches import Batch, Collector, Index
 from placement._host.bodies import Call
 from placement._host.routines import Pulled
 from placement._host.runner import BodyRunner
@@ -24,7 +24,13 @@ class Backward:
     """
 
     def __init__(
-        self, call: Call, batch: Batch, chosen: np.ndarray | None, operands: Arrays
+        self,
+        call: Call,
+        batch: Batch,
+        store: pullbacks.Store,
+        collector: Collector,
+        chosen: np.ndarray | None,
+        operands: Arrays,
     ) -> None:
         self._call = call
         self._batch = batch
@@ -32,13 +38,14 @@ class Backward:
         self._count = len(call.in_types)
         self._entries: dict[int, pullbacks.Entry] = {}
         if call.handle:
-            self._entries = pullbacks.store_of(call.body).take(operands[self._count])
+            self._entries = store.take(operands[self._count])
         self.numbers = batch.numbers(chosen)
-        self.collector = Collector(call, stored_types(call))
-        self._places = list(map(batch.place, self.numbers))
+        self.collector = collector
+        self._places = list(batch.places())
         self._chosen = None
         counts = [batch.inner] * len(self.numbers)
         if chosen is not None:
+            self._places = [self._places[number] for number in self.numbers]
             self._chosen = np.broadcast_to(chosen, call.batch_shape)
             counts = [int(self._chosen[at].sum()) for at in self._places]
         # The cotangents are numbered through, in the order in which they are summed.

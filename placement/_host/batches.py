@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax.core
 import jax.numpy as jnp
@@ -47,6 +47,13 @@ class Batch:
         self.inner = math.prod(itertools.compress(sizes, self._inner))
         self.loops = any(self._outer)
         self.outer_shape = tuple(itertools.compress(sizes, self._outer))
+        self._choices: list[Sequence[int | slice]] = []
+        for axis, is_outer in zip(call.batch, self._outer):
+            self._choices.append(range(axis.size) if is_outer else [_ALL])
+        # For each operand, which of the outer axes it has.
+        outer_axes = itertools.compress(call.batch, self._outer)
+        self._has = list(zip(*(axis.mapped for axis in outer_axes)))
+        self._only_place = (_ALL,) * len(sizes)
 
     def numbers(self, chosen: np.ndarray | None) -> Sequence[int]:
         """The numbers of the places of the outer loop at which an element is `chosen`."""
@@ -55,20 +62,13 @@ class Batch:
         others = tuple(n for n, is_outer in enumerate(self._outer) if not is_outer)
         return np.flatnonzero(np.broadcast_to(chosen, self._call.batch_shape).any(others)).tolist()
 
-    def place(self, number: int) -> Index:
-        """The place of the outer loop that has this number."""
-        at: list[int | slice] = []
-        for axis, is_outer in zip(self._call.batch[::-1], self._outer[::-1]):
-            if is_outer:
-                number, position = divmod(number, axis.size)
-                at.append(position)
-            else:
-                at.append(_ALL)
-        return tuple(at[::-1])
+    def places(self) -> Iterator[Index]:
+        """The places of the outer loop."""
+        return itertools.product(*self._choices)
 
     def describe(self, number: int) -> str:
-        """How messages refer to that place. Nested `vmap`s give one position each."""
-        positions = tuple(at for at in self.place(number) if at != _ALL)
+        """How messages refer to a place of the outer loop, with a position for each `vmap`."""
+        positions = tuple(map(int, np.unravel_index(number, self.outer_shape)))
         return f"element {positions[0] if len(positions) == 1 else positions}"
 
     def within(self, place: Index) -> Iterator[Index]:
@@ -113,6 +113,12 @@ class Batch:
             return piece.copy()
         return piece
 
+    def only_row(self, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        """The operands of the one call, if there is no outer loop."""
+        if not self._call.batch:
+            return operands
+        return self.pick(operands, range(len(operands)), self._only_place)
+
     def rows(
         self, operands: Sequence[np.ndarray], numbers: Sequence[int], may_share: bool
     ) -> Iterable[Sequence[np.ndarray]]:
@@ -120,26 +126,27 @@ class Batch:
 
         With `may_share`, what several places read is one array, and not a copy for each.
         """
-        if not self._call.batch:
-            return [operands]
         if not self.loops:
-            return [self.pick(operands, range(len(operands)), self.place(0))]
+            return [self.only_row(operands)]
         if not operands:
             return [()] * len(numbers)
-        return zip(*(self._column(x, i, numbers, may_share) for i, x in enumerate(operands)))
+        return zip(*[self._column(x, i, numbers, may_share) for i, x in enumerate(operands)])
 
     def _column(
         self, operand: np.ndarray, i: int, numbers: Sequence[int], may_share: bool
     ) -> Iterable[np.ndarray]:
-        has = [axis.mapped[i] for axis in itertools.compress(self._call.batch, self._outer)]
-        sizes = list(itertools.compress(self.outer_shape, has))
-        rows = operand.reshape((math.prod(sizes), *operand.shape[len(sizes) :]))
-        if all(has) and len(numbers) == self.outer and rows.ndim > 1:
-            return rows
-        # Indexing a vector without `...` would give NumPy scalars, which cannot be written to.
+        has = self._has[i]
         if all(has):
+            rows = operand.reshape(self.outer, *operand.shape[len(has) :])
+            if len(numbers) == self.outer and rows.ndim > 1:
+                return rows
+            # Indexing a vector without `...` would give NumPy scalars, which cannot be written to.
             return (rows[n, ...] for n in numbers)
+        if not any(has):
+            shared = itertools.repeat(operand, len(numbers))
+            return shared if may_share else map(np.ndarray.copy, shared)
         shape = [size if is_there else 1 for size, is_there in zip(self.outer_shape, has)]
+        rows = operand.reshape(math.prod(shape), *operand.shape[sum(has) :])
         sources = np.broadcast_to(np.arange(len(rows)).reshape(shape), self.outer_shape)
         wanted = sources.ravel()[list(numbers)].tolist()
         if may_share:
@@ -166,31 +173,23 @@ class Results:
         self._types = types
         self._numbers = numbers
         self._outs: Sequence[np.ndarray] | None = None
+        # The usual one result, for which an inner loop would be much of the cost.
+        self._only: np.ndarray | None = None
         if batch.loops:
             new = np.zeros if may_fail else np.empty
             self._outs = [new((len(numbers), *aval.shape), aval.dtype) for aval in types]
+            if len(types) == 1:
+                self._only = self._outs[0]
 
-    def putter(self) -> Callable[[int, Sequence[np.ndarray]], None]:
-        """The function that takes the results of the n-th of those elements, on any thread."""
-        outs = self._outs
-        if outs is None:
-            return self._put_whole
-
-        def put(n: int, results: Sequence[np.ndarray]) -> None:
-            for out, result in zip(outs, results):
+    def put(self, n: int, results: Sequence[np.ndarray]) -> None:
+        """Take the results of the `n`-th of those elements, on any thread."""
+        if self._only is not None:
+            (self._only[n],) = results
+        elif self._batch.loops:
+            for out, result in zip(self._outs or (), results):
                 out[n] = result
-
-        if len(outs) != 1:
-            return put
-        (only,) = outs  # The usual case, for which an inner loop would be much of the cost.
-
-        def put_one(n: int, results: Sequence[np.ndarray]) -> None:
-            (only[n],) = results
-
-        return put_one
-
-    def _put_whole(self, _: int, results: Sequence[np.ndarray]) -> None:
-        self._outs = results
+        else:
+            self._outs = results
 
     def arrays(self) -> tuple[np.ndarray, ...]:
         batch, outs = self._batch, self._outs
@@ -198,14 +197,14 @@ class Results:
             return tuple(np.zeros(batch.shape + aval.shape, aval.dtype) for aval in self._types)
         if not batch.loops:
             return tuple(outs)
-        arrays = []
-        for out in outs:
-            whole = out
-            if len(out) < batch.outer:
-                whole = np.zeros((batch.outer, *out.shape[1:]), out.dtype)
-                whole[self._numbers] = out
-            arrays.append(whole.reshape(batch.outer_shape + out.shape[1:]))
-        return tuple(arrays)
+        if len(self._numbers) < batch.outer:
+            outs = list(map(self._among_zeros, outs))
+        return tuple([out.reshape(batch.outer_shape + out.shape[1:]) for out in outs])
+
+    def _among_zeros(self, out: np.ndarray) -> np.ndarray:
+        whole = np.zeros((self._batch.outer, *out.shape[1:]), out.dtype)
+        whole[self._numbers] = out
+        return whole
 
 
 class Collector:

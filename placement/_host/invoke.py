@@ -9,7 +9,7 @@ import numpy as np
 
 from placement._host import catching, failures, jacobians, pullbacks, queues
 from placement._host.backward import Backward
-from placement._host.batches import Batch, Results, stored_types
+from placement._host.batches import Batch, Collector, Results, stored_types
 from placement._host.bodies import Call, Step
 from placement._host.crossing import Crossing
 from placement._host.routines import Routines
@@ -79,17 +79,22 @@ class _Steps:
         self._batch = Batch(call)
         self._routines = Routines(call, self._batch.shape, runner)
         self._types = stored_types(call)
+        # Whether it is one call on this thread, which needs nothing around it.
+        self._is_direct = not (self._batch.loops or call.body.is_sent or call.catches)
 
     def like(self, call: Call) -> "_Steps":
         return _Steps(call, self._runner, self._crossing)
 
     def ungated(self) -> Step:
         call = self.call
-        is_one_call = call.kind in ("value", "joint", "tangent") and not call.batch
-        if is_one_call and not (call.handle or call.body.is_sent or call.body.catch is not None):
-            return self._plain().here  # The usual small crossing, which needs nothing around it.
-        run = self.run()
-        return lambda *operands: run(None, operands)
+        is_plain = call.kind in ("value", "joint", "tangent") and not (call.handle or call.is_trial)
+        if not (is_plain and self._is_direct) or (call.body.is_queued and call.body.workers > 1):
+            run = self.run()
+            return lambda *operands: run(None, operands)
+        here, only_row = self._plain().here, self._batch.only_row
+        if not call.batch:
+            return here  # The usual small crossing.
+        return lambda *operands: here(*only_row(operands))
 
     def run(self) -> Run:
         call = self.call
@@ -136,10 +141,13 @@ class _Steps:
 
         `finish` makes the results of an element from its number and what the routine has given.
         """
+        if self._is_direct:
+            found = routine.here(*self._batch.only_row(operands))
+            return tuple(found if finish is None else finish(0, found))
         numbers = self._batch.numbers(chosen)
         rows = self._batch.rows(operands, numbers, self._runner.copies_rows)
         results = Results(self._batch, self._types, numbers, self.call.catches)
-        put = store = results.putter()
+        put = store = results.put
         if finish is not None:
             put = lambda n, found: store(n, finish(numbers[n], found))  # noqa: E731
         fail = functools.partial(self._fail, numbers)
@@ -164,7 +172,9 @@ class _Steps:
             numbers = batch.numbers(chosen)
             results = Results(batch, self._types, numbers, self.call.catches)
             rows = batch.rows(operands, numbers, may_share=True)
-            dense.run(rows, results.putter(), functools.partial(self._fail, numbers))
+            if batch.loops:
+                rows = runner.restoring(rows)
+            dense.run(rows, results.put, functools.partial(self._fail, numbers))
             return results.arrays()
 
         return run
@@ -201,9 +211,10 @@ class _Steps:
         call, batch, runner = self.call, self._batch, self._runner
         vjp, pull = self._routines.vjp().here, self._routines.pull()
         pulls = self._routines.pulls(batch.inner)
+        store = pullbacks.store_of(call.body)
 
         def run(chosen: Chosen, operands: Arrays) -> tuple[np.ndarray, ...]:
-            backward = Backward(call, batch, chosen, operands)
+            backward = Backward(call, batch, store, Collector(call, self._types), chosen, operands)
             fail = functools.partial(self._fail, backward.numbers)
             if call.body.is_sent:
                 count = len(backward.numbers)

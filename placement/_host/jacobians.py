@@ -49,7 +49,7 @@ class Dense:
         self._parts = (1, 1j) if is_complex else (1,)
         self._pulls = routines.pulls(len(self._parts) * sum(self._out_sizes.values()))
         self._is_exact = callable(body.jacobian) or body.vjp or body.jvp
-        self._stencils = stencils.Stencils(call, batch)
+        self._stencils = stencils.Stencils(call, batch, runner.copies_rows)
         self._result_types = call.result_types
         self._at_once = 1
         if body.workers > 1 or body.is_sent:
@@ -102,8 +102,6 @@ class Dense:
         return (yield from self._stencils.slopes(rule, self._exact, primals, jacobian, every))
 
     def _calls(self, routine: Routine, rows: Iterable[Row], count: int, put: Put) -> Rounds[None]:
-        if not self._runner.copies_rows:
-            rows = (list(map(np.ndarray.copy, row)) for row in rows)
         yield Round(routine, rows, count, put)
 
     def _values(self, rows: Iterable[Row], count: int, put: Put) -> Rounds[None]:
@@ -124,7 +122,7 @@ class Dense:
         def rows() -> Iterator[Row]:
             for primals in points:
                 for unit in self._basis([primals[i] for i in call.active_in]):
-                    yield *primals, *unit
+                    yield *map(np.ndarray.copy, primals), *unit
 
         def keep(number: int, tangents: Arrays) -> None:
             columns[number] = copied(tangents)
@@ -147,7 +145,7 @@ class Dense:
             cotangents: Iterable[Arrays] = self._cotangents(primals)
             if self._runner.copies_rows:
                 cotangents = list(cotangents)  # A row may have to be sent again.
-            return None, cotangents, *copied(primals)
+            return None, cotangents, *primals
 
         yield Round(self._pulls, map(row, points), count, keep)
 
@@ -187,7 +185,9 @@ class Dense:
 def _at(fun: stencils.Sampled, primals: Arrays) -> Rounds[list[np.ndarray]]:
     """The results of `fun` at one point."""
     found: list[np.ndarray] = []
-    yield from fun([primals], 1, lambda _, arrays: found.extend(copied(arrays)))
+    yield from fun(
+        [list(map(np.ndarray.copy, primals))], 1, lambda _, arrays: found.extend(copied(arrays))
+    )
     return found
 
 

@@ -59,6 +59,16 @@ def warn(body: Body, steps: np.ndarray) -> None:
         raise
 
 
+def is_clearly_smooth(middle: np.ndarray, samples: np.ndarray, rise: np.ndarray) -> bool:
+    """A quick test for the usual central difference, which `Gauge` would not doubt either."""
+    if len(samples) == len(rise):
+        return False
+    with np.errstate(all="ignore"):
+        bend = abs(2 * (samples[: len(rise)] - middle) - rise).max(0)
+        is_straight = (bend < _BENT * abs(rise).max(0)).all()
+    return bool(is_straight and not _is_rounded(samples[0]).any())
+
+
 class Gauge:
     """Judges the samples of one result, each of whose numbers has a scale of its own.
 

@@ -63,11 +63,16 @@ class BodyRunner:
         body = self._body
         if body.is_sent:
             sites.of(body).run(body, self._settings, self._isolated, works)
-        elif len(works) == 1 or body.workers == 1:
-            for work in works:
-                self.spread(work.run, work.rows, work.count)
-        else:
+        elif len(works) > 1:
             self.spread(_run_items, items_of(works), sum(work.count for work in works))
+        elif works[0].count == 1:
+            works[0].run(enumerate(works[0].rows))
+        else:
+            self.spread(works[0].run, works[0].rows, works[0].count)
+
+    def restoring(self, items: Iterable[T]) -> Iterator[T]:
+        """For a loop of the caller's own, whose calls must not see each other's settings."""
+        return _restoring(items)
 
     def once(self, routine: Routine, *row: object) -> Any:
         """The result of one call, from where the body runs."""

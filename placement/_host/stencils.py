@@ -44,11 +44,15 @@ class Stencils:
 
     A *column* is one number of an active primal, and so one column of the Jacobian.
 
+    Args:
+        may_share: Whether the points may share the primals that they do not move.
+
     Attributes:
         width: How many columns there are.
     """
 
-    def __init__(self, call: Call, batch: tuple[int, ...]) -> None:
+    def __init__(self, call: Call, batch: tuple[int, ...], may_share: bool) -> None:
+        self._may_share = may_share
         self._call = call
         self._batch = batch
         self._sizes = {i: math.prod(call.in_types[i].shape) for i in call.active_in}
@@ -128,9 +132,11 @@ class Stencils:
             (n, np.empty((len(points), *level[n].shape), _wide(level[n].dtype))) for n in wanted
         ]
 
+        may_share, copy = self._may_share, np.ndarray.copy
+
         def rows() -> Iterator[Row]:
             for moves in points:
-                args = list(wide)
+                args = list(wide if may_share else map(copy, wide))
                 for i, where, value in moves:
                     if args[i] is wide[i]:
                         args[i] = wide[i].copy()
@@ -165,6 +171,7 @@ class Stencils:
         points = [[move] for move in self._moves(center.values + steps)]
         if is_central:
             points += [[move] for move in self._moves(center.values - steps)]
+        is_checked = rule.step is None and noise.is_watched(self._call.body)
         slopes = {}
         for n, samples in zip(wanted, (yield from self._sampled(center, points, wanted))):
             if rule.step is None and (yield from self._is_float32(rule, center, samples, n)):
@@ -181,7 +188,7 @@ class Stencils:
                 else:
                     rise = _difference(ahead, middle)
                     slopes[n] = rise / run
-            if rule.step is None and noise.is_watched(self._call.body) and samples.size:
+            if is_checked and samples.size and not noise.is_clearly_smooth(middle, samples, rise):
                 gauge = noise.Gauge(middle, rise, run, rounding)
                 yield from self._check_slopes(center, steps, n, samples, gauge)
         return slopes
