@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jax.interpreters import ad
 
 from placement import _jaxprs, _pytrees, _source
-from placement._compat import constructs, effects, equations, tracing
+from placement._compat import constructs, equations, tracing
 from placement._compat.tracing import Atom, Jaxpr
 from placement._errors import PlacementError
 from placement._primitives import definitions
@@ -98,7 +98,11 @@ _run_bare = functools.partial(run, shields=False)
 
 
 def _bind(eqn: JaxprEqn, *args: Any) -> Values:
-    return tracing.evaluate(_jaxprs.only(eqn), *args)
+    if not any(map(equations.is_on_ref, eqn.effects)):
+        return tracing.evaluate(_jaxprs.only(eqn), *args)
+    # Such an effect names a variable, so the equation has to keep its own.
+    given = {atom: arg for atom, arg in zip(eqn.invars, args) if not isinstance(atom, Literal)}
+    return tracing.evaluate(tracing.build(list(given), eqn.outvars, [eqn]), *given.values())
 
 
 def _is_affected(eqn: JaxprEqn) -> bool:
@@ -185,41 +189,43 @@ def _around(eqn: JaxprEqn, inside: constructs.Run, gate: Any, args: Values) -> V
 
 
 def _while(eqn: JaxprEqn, inside: constructs.Run, gate: Any, args: Values) -> Values:
-    """The loop makes no step where the gate is false, since zeros might never end it."""
+    """The loop does not go on for the sake of skipped elements, whose zeros might never end it."""
     loop = equations.Loop(eqn)
-    of_test, of_body, carry, _ = loop.split(args)
-    may_go = gate
-    if effects.ORDERED in eqn.effects:
-        may_go = _anywhere(gate)  # JAX refuses an exact effect under a batched predicate.
+    of_test, of_body, start, _ = loop.split(args)
 
-    def test(carry: list[Any]) -> Any:
-        (goes,) = inside(loop.test, gate, *of_test, *carry)
+    def call(jaxpr: Jaxpr, *args: Any) -> list[Any]:
+        return list(inside(jaxpr, gate, *args))
+
+    def gated(goes: Any) -> Any:
         if not _varies_like(gate, goes):
             return goes
-        return goes & may_go
+        return _goes_on(goes, gate)
 
-    def step(carry: list[Any]) -> list[Any]:
-        return list(inside(loop.body, gate, *of_body, *carry))
+    def test(carry: Values) -> Any:
+        return gated(*call(loop.test, *of_test, *carry))
 
-    if loop.test.outvars[0].aval.shape:  # pyright: ignore[reportAttributeAccessIssue]
-        # A `vmap` inside the gate has batched its predicate.
-        def call(jaxpr: Jaxpr, *args: Any) -> Values:
-            return inside(jaxpr, gate, *args)
-
-        any_going, each_step, start = _jaxprs.with_test_in_body(eqn, args, call)
-        return jax.lax.while_loop(lambda state: any_going(state) & may_go, each_step, start)[1]
-    return jax.lax.while_loop(test, step, carry)
+    if not tracing.array_type(loop.test.outvars[0]).shape:
+        return jax.lax.while_loop(test, lambda carry: call(loop.body, *of_body, *carry), start)
+    # A `vmap` inside the gate has batched its predicate.
+    any_going, step, state = _jaxprs.with_test_in_body(eqn, args, call)
+    _, carry = jax.lax.while_loop(lambda state: gated(any_going(state)), step, state)
+    return carry
 
 
 @jax.custom_batching.custom_vmap
-def _anywhere(gate: jax.Array) -> jax.Array:
-    """Whether `gate` is true for any element of any `vmap`."""
-    return gate
+def _goes_on(goes: jax.Array, gate: jax.Array) -> jax.Array:
+    """`goes & gate`, except that the gate never makes it batched.
+
+    JAX refuses an exact effect under a batched predicate, and Equinox's loops rely on having none.
+    """
+    return goes & gate
 
 
-@_anywhere.def_vmap
-def _anywhere_in_batch(size: int, is_batched: Sequence[bool], gate: jax.Array) -> Any:
-    return _anywhere(gate.any()), False
+@_goes_on.def_vmap
+def _goes_on_in_batch(size: int, is_batched: Sequence[bool], goes: Any, gate: Any) -> Any:
+    if is_batched[0]:
+        return _goes_on(goes, jnp.broadcast_to(gate, goes.shape)), True
+    return _goes_on(goes, gate.any(0)), False
 
 
 def _gated_call(gate: Any, fun: Callable[..., Any], *args: Any) -> Any:

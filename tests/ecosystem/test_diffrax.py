@@ -60,3 +60,19 @@ def test_the_adjoint_of_a_whole_solve_runs_on_the_host_too():
         return placement.jit(jax.grad(mark(lambda c: solve(pendulum, c)[0])))(0.3)
 
     assert_mark_changes_nothing(run, [1, 2], tolerance=1e-4)
+
+
+@pytest.mark.slow
+def test_a_solve_inside_when_calls_its_field_only_for_the_chosen_elements():
+    def decay(rate):
+        assert rate > 0
+        return rate
+
+    def end(rate_of, rate):
+        term = diffrax.ODETerm(lambda t, y, rate: -rate_of(rate) * y)
+        return diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.25, 1.0, rate).ys[0]
+
+    body = placement.on_host.python(decay, returns=float, jacobian=lambda _: 1.0)
+    chosen = jax.grad(lambda rate: placement.when(rate > 0, end)(body, rate))
+    found = placement.jit(jax.vmap(chosen))(jnp.array([2.0, -1.0]))
+    assert found.tolist() == pytest.approx([-0.125, 0])

@@ -101,6 +101,15 @@ def in_linear_solve(f):
     return solve
 
 
+def with_ref(f):
+    def g(x):
+        cell = jax.new_ref(x)
+        cell[...] = f(cell[...])
+        return cell[...]
+
+    return g
+
+
 def in_root(f):
     return lambda x: lax.custom_root(
         lambda y: y * y - x, x, lambda *_: f(x), lambda g, y: y / g(jnp.ones_like(y))
@@ -121,6 +130,7 @@ CONSTRUCTS = {
     "custom_vjp": with_custom_vjp,
     "custom_linear_solve": in_linear_solve,
     "custom_root": in_root,
+    "ref": with_ref,
     "when": lambda f: lambda x: when(x < 3, f)(x),
     "closure": lambda f: lambda x: when(x < 3, lambda: jnp.log(x) * f(x))(),
     "library": lambda f: lambda x: jax.nn.relu(f(x)) + jnp.logaddexp(x, 1),
