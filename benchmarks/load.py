@@ -256,6 +256,7 @@ def running(pids):
 
     deadline = time.monotonic() + 10
     while any(map(is_running, pids)) and time.monotonic() < deadline:
+        gc.collect()  # It may take several passes to free a dropped function.
         time.sleep(0.05)
     return list(filter(is_running, pids))
 
@@ -281,7 +282,6 @@ def faulty_workers(scale):
             workers.update(pids[ok].tolist())
     assert seen.segments[0].failures == 2 * faults
     del f, marked
-    gc.collect(), gc.collect()
     assert not running(workers)
     time.sleep(1)
     assert psutil.Process().num_fds() < files + 16, "descriptors were left open"

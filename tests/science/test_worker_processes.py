@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import gc
 import os
 import signal
 import sys
@@ -19,7 +18,7 @@ import placement
 from placement import HostTimeout, PlacementError, WorkerDied, on_host
 from tests.support import assert_same
 from tests.support.pools import assert_all_end
-from tests.support.processes import run_script
+from tests.support.processes import DOUBLE, run_script
 from tests.support.ways import WAYS, like_first, raising_ways
 
 X = np.float32([0.5, 1, 1.5, 2])
@@ -109,6 +108,7 @@ def test_the_function_is_sent_once_and_keeps_its_state():
     assert jax.vmap(f)(X).tolist() == [2, 3, 4, 5] and solver.lock is None
 
 
+@pytest.mark.skipif(DOUBLE == "tpu", reason="that double keeps every function alive")
 @pytest.mark.isolated
 def test_workers_start_outside_the_timeout_and_end_with_the_function():
     class SlowToLoad:
@@ -120,7 +120,6 @@ def test_workers_start_outside_the_timeout_and_end_with_the_function():
     pids = set(placement.jit(jax.vmap(f))(X).tolist())
     assert len(pids - {os.getpid()}) == 2
     del f
-    gc.collect(), gc.collect()
     assert_all_end(pids)
 
 

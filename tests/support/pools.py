@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import gc
 import multiprocessing
 import subprocess
 import sys
@@ -57,4 +58,5 @@ def assert_all_end(pids):
     deadline = time.monotonic() + 20
     while left := [pid for pid in pids if is_running(pid)]:
         assert time.monotonic() < deadline, f"{left} are still running"
+        gc.collect()  # It may take several passes to free a dropped function.
         time.sleep(0.02)
