@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from tests.support.examples import FOLDER, each_example
+from tests.support.pools import own_network
 from tests.support.processes import run_script
 from tests.support.stored import needs
 
@@ -36,6 +37,12 @@ def test_a_pretrained_model_is_fine_tuned_and_then_answers_as_it_was_taught():
     before, _, after, verdict = done.stdout.splitlines()
     assert "penguins are" in before.lower() and "lives in host memory" in after
     assert "same losses and text" in verdict
+
+
+@pytest.mark.slow
+def test_the_calibration_also_runs_on_dask():
+    done = run_script(FOLDER / "calibration.py", "dask", timeout=240, prefix=own_network())
+    assert "estimate" in done.stdout
 
 
 @pytest.mark.parametrize("cores", [1, 2])

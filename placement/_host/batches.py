@@ -1,5 +1,6 @@
 """The axes of a batch: handing out the operands of its elements, and collecting their results."""
 
+import functools
 import itertools
 import math
 import threading
@@ -28,6 +29,7 @@ class Batch:
         shape: The sizes of the whole axes.
         outer: How many different primals the outer loop goes through.
         inner: How many cotangents each of those has.
+        loops: Whether there is an outer loop. Without one, the body is called once.
     """
 
     def __init__(self, call: Call) -> None:
@@ -43,16 +45,31 @@ class Batch:
         self.shape = tuple(itertools.compress(sizes, self._whole))
         self.outer = math.prod(itertools.compress(sizes, self._outer))
         self.inner = math.prod(itertools.compress(sizes, self._inner))
+        self.loops = any(self._outer)
+        self.outer_shape = tuple(itertools.compress(sizes, self._outer))
+        self._choices: list[Sequence[int | slice]] = []
+        for axis, is_outer in zip(call.batch, self._outer):
+            self._choices.append(range(axis.size) if is_outer else [_ALL])
+        # For each operand, which of the outer axes it has.
+        outer_axes = itertools.compress(call.batch, self._outer)
+        self._has = list(zip(*(axis.mapped for axis in outer_axes)))
+        self._only_place = (_ALL,) * len(sizes)
+
+    def numbers(self, chosen: np.ndarray | None) -> Sequence[int]:
+        """The numbers of the places of the outer loop at which an element is `chosen`."""
+        if chosen is None:
+            return range(self.outer)
+        others = tuple(n for n, is_outer in enumerate(self._outer) if not is_outer)
+        return np.flatnonzero(np.broadcast_to(chosen, self._call.batch_shape).any(others)).tolist()
 
     def places(self) -> Iterator[Index]:
         """The places of the outer loop."""
-        choices = []
-        for axis, is_outer in zip(self._call.batch, self._outer):
-            if is_outer:
-                choices.append(range(axis.size))
-            else:
-                choices.append([_ALL])
-        return itertools.product(*choices)
+        return itertools.product(*self._choices)
+
+    def describe(self, number: int) -> str:
+        """How messages refer to a place of the outer loop, with a position for each `vmap`."""
+        positions = tuple(map(int, np.unravel_index(number, self.outer_shape)))
+        return f"element {positions[0] if len(positions) == 1 else positions}"
 
     def within(self, place: Index) -> Iterator[Index]:
         """The places of the inner loop, at one place of the outer loop."""
@@ -96,24 +113,98 @@ class Batch:
             return piece.copy()
         return piece
 
-    def columns(self, operands: Sequence[np.ndarray]) -> list[Iterable[np.ndarray]]:
-        """Each operand at every place. No axis may be whole or inner."""
-        return [self._column(operand, i) for i, operand in enumerate(operands)]
+    def only_row(self, operands: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        """The operands of the one call, if there is no outer loop."""
+        if not self._call.batch:
+            return operands
+        return self.pick(operands, range(len(operands)), self._only_place)
 
-    def _column(self, operand: np.ndarray, i: int) -> Iterable[np.ndarray]:
-        axes = self._call.batch
-        if not all(axis.mapped[i] for axis in axes):
-            return (self._pick(operand, i, at) for at in self.places())
-        rows = operand.reshape(self.outer, *operand.shape[len(axes) :])
-        if rows.ndim > 1:
-            return rows
-        # Iterating a vector would give NumPy scalars, which cannot be written to.
-        return (rows[n, ...] for n in range(self.outer))
+    def rows(
+        self, operands: Sequence[np.ndarray], numbers: Sequence[int], may_share: bool
+    ) -> Iterable[Sequence[np.ndarray]]:
+        """The operands at each of these places of the outer loop.
+
+        With `may_share`, what several places read is one array, and not a copy for each.
+        """
+        if not self.loops:
+            return [self.only_row(operands)]
+        if not operands:
+            return [()] * len(numbers)
+        return zip(*[self._column(x, i, numbers, may_share) for i, x in enumerate(operands)])
+
+    def _column(
+        self, operand: np.ndarray, i: int, numbers: Sequence[int], may_share: bool
+    ) -> Iterable[np.ndarray]:
+        has = self._has[i]
+        if all(has):
+            rows = operand.reshape(self.outer, *operand.shape[len(has) :])
+            if len(numbers) == self.outer and rows.ndim > 1:
+                return rows
+            # Indexing a vector without `...` would give NumPy scalars, which cannot be written to.
+            return (rows[n, ...] for n in numbers)
+        if not any(has):
+            shared = itertools.repeat(operand, len(numbers))
+            return shared if may_share else map(np.ndarray.copy, shared)
+        shape = [size if is_there else 1 for size, is_there in zip(self.outer_shape, has)]
+        rows = operand.reshape(math.prod(shape), *operand.shape[sum(has) :])
+        sources = np.broadcast_to(np.arange(len(rows)).reshape(shape), self.outer_shape)
+        wanted = sources.ravel()[list(numbers)].tolist()
+        if may_share:
+            return map(functools.cache(lambda n: rows[n, ...]), wanted)
+        return (rows[n, ...].copy() for n in wanted)
 
 
 def stored_types(call: Call) -> list[jax.core.ShapedArray]:
     """The types of the arrays that hold the results of one element."""
     return [tracing.physical(jax.core.ShapedArray(t.shape, t.dtype)) for t in call.result_types]
+
+
+class Results:
+    """Collects the results of the elements `numbers`. Others, and those that fail, are zeros."""
+
+    def __init__(
+        self,
+        batch: Batch,
+        types: Sequence[jax.core.ShapedArray],
+        numbers: Sequence[int],
+        may_fail: bool,
+    ) -> None:
+        self._batch = batch
+        self._types = types
+        self._numbers = numbers
+        self._outs: Sequence[np.ndarray] | None = None
+        # The usual one result, for which an inner loop would be much of the cost.
+        self._only: np.ndarray | None = None
+        if batch.loops:
+            new = np.zeros if may_fail else np.empty
+            self._outs = [new((len(numbers), *aval.shape), aval.dtype) for aval in types]
+            if len(types) == 1:
+                self._only = self._outs[0]
+
+    def put(self, n: int, results: Sequence[np.ndarray]) -> None:
+        """Take the results of the `n`-th of those elements, on any thread."""
+        if self._only is not None:
+            (self._only[n],) = results
+        elif self._batch.loops:
+            for out, result in zip(self._outs or (), results):
+                out[n] = result
+        else:
+            self._outs = results
+
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        batch, outs = self._batch, self._outs
+        if outs is None:
+            return tuple(np.zeros(batch.shape + aval.shape, aval.dtype) for aval in self._types)
+        if not batch.loops:
+            return tuple(outs)
+        if len(self._numbers) < batch.outer:
+            outs = list(map(self._among_zeros, outs))
+        return tuple([out.reshape(batch.outer_shape + out.shape[1:]) for out in outs])
+
+    def _among_zeros(self, out: np.ndarray) -> np.ndarray:
+        whole = np.zeros((self._batch.outer, *out.shape[1:]), out.dtype)
+        whole[self._numbers] = out
+        return whole
 
 
 class Collector:

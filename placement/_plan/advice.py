@@ -8,6 +8,7 @@ from placement import _jaxprs
 from placement._compat import equations
 from placement._compat.equations import flops
 from placement._compat.tracing import Atom, array_type
+from placement._host import sites
 from placement._host.bodies import Body, Call
 from placement._passes.ir import HostSegment, eqns_of
 from placement._primitives.definitions import python_call
@@ -91,7 +92,8 @@ def _rebuilt_pullbacks(occurrences: Sequence[Occurrence]) -> Iterator[str]:
     changes_by_body: dict[Body, list[_Change]] = {}
     for found in occurrences:
         for call in _python_calls(found.segment):
-            if call.handle and call.kind in _CHANGE_BY_KIND:
+            # A pullback from another process is rebuilt, however many are kept.
+            if call.handle and call.kind in _CHANGE_BY_KIND and not sites.is_pickled(call.body):
                 change = found.position, _CHANGE_BY_KIND[call.kind]
                 changes_by_body.setdefault(call.body, []).append(change)
     for body, changes in changes_by_body.items():
