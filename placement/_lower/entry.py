@@ -63,7 +63,9 @@ def _machine(ctx: Context, arguments: Sequence[jax.sharding.Sharding | None] = (
     module = wrappers.current_module()
     donates = donates_host_memory(module.jaxpr, module.donated)
     devices = lowering.automatic_devices(ctx)
-    return Machine(lowering.platform_of(ctx), devices, None, arguments, donates)
+    return Machine(
+        lowering.platform_of(ctx), devices, None, arguments, donates, lowering.is_export(ctx)
+    )
 
 
 def _shardings_of_operands() -> list[jax.sharding.Sharding | None]:

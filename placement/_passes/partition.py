@@ -39,6 +39,7 @@ class Machine:
             rehearses another.
         arguments: The shardings of the jaxpr's last inputs, as far as they are known.
         donates: Whether some arguments in host memory are donated.
+        is_export: Whether it is lowered for `jax.export`.
     """
 
     platform: str
@@ -46,6 +47,7 @@ class Machine:
     target: Target | None = None
     arguments: Sequence[jax.sharding.Sharding | None] = ()
     donates: bool = False
+    is_export: bool = False
 
     def target_of(self, jaxpr: Jaxpr) -> Target:
         return self.target or Target.resolve(self.platform, contents(jaxpr).rehearsal)
@@ -168,7 +170,7 @@ class _AroundMarks:
             inner = dataclasses.replace(inner, runtime=eqn.params["program"].runtime)
         variables = [x if isinstance(x, Var) else var for x, var in zip(eqn.invars, jaxpr.invars)]
         with eqn.ctx.manager:
-            passes = Passes(target, self._shardings, self._machine.donates)
+            passes = Passes(target, self._shardings, self._machine.donates, self._machine.is_export)
             block = passes.run(jaxpr, inner, variables)
         return Unit((inlined(eqn, jaxpr, eqn.invars),), scope, blocks=[block])
 

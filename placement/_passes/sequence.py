@@ -34,14 +34,17 @@ from placement._targets.target import Target
 class Passes:
     """Runs the passes for one target, and keeps what they learn about shardings on the way.
 
-    `donates` says whether the program is given arguments in host memory to write over.
+    `donates` and `is_export` are those of the `Machine`.
     """
 
-    def __init__(self, target: Target, shardings: Shardings, donates: bool) -> None:
+    def __init__(
+        self, target: Target, shardings: Shardings, donates: bool, is_export: bool
+    ) -> None:
         self._target = target
         self._shardings = dict(shardings)
         self._shardings_of_steps: dict[Var, jax.NamedSharding] = {}
         self._donates = donates
+        self._is_export = is_export
         self._finder = WorkFinder(target)
         self._inliner = Inliner(self._finder)
 
@@ -49,7 +52,7 @@ class Passes:
         block = self._placed(jaxpr, scope, operands)
         block = self._assembled(block, [True] * len(block.outvars))
         if self._target.streaming.copies_windows:
-            block = origins.made_writable(block)
+            block = origins.made_writable(block, self._is_export)
         packing.check_transfer_limit(block, self._target, scope.function)
         return block
 

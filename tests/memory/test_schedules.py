@@ -276,3 +276,13 @@ def test_an_update_of_small_stacks_sends_nothing_through_the_device(optimizer, s
     weights = [f32(32, 1024, 1024)] * 3
     stored = to_host((weights, jax.eval_shape(chosen.init, weights), weights))
     assert plan(train, *stored, donate_argnums=(0, 1)).bytes_to_device < 1000
+
+
+@pytest.mark.gpu
+@pytest.mark.isolated
+def test_an_export_keeps_the_rest_of_an_array_that_it_writes_in_place():
+    write = on_device(lambda cache, row: cache.at[5].set(row), outputs="host")
+    f = jax.jit(lambda row: write(to_host(jnp.full((2048, 256), 7.0, jnp.float32)), row))
+    row = jnp.ones(256)
+    found = to_device(jax.jit(jax.export.export(f)(row).call)(row))
+    np.testing.assert_array_equal(found, jnp.full((2048, 256), 7.0).at[5].set(1))

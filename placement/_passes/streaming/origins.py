@@ -24,9 +24,28 @@ Written = dict[Var, int]
 _WRITES = pieces.update_p, pieces.with_layer_p, pieces.with_step_p
 
 
-def made_writable(block: Block) -> Block:
-    """The assembled block of a whole program, with such copies."""
-    return _rewritten(block, {})[0]
+def made_writable(block: Block, is_export: bool) -> Block:
+    """The assembled block of a whole program, with such copies.
+
+    An export may be called from another program, so its arguments may have been made anywhere.
+    """
+    block, inputs = _rewritten(block, {})
+    if not is_export or not inputs:
+        return block
+    invars = list(block.invars)
+    first = block.units[0]
+    copies = []
+    for index, axis in inputs.items():
+        (invars[index],) = _jaxprs.fresh([invars[index]])
+        copies.append(_copy(invars[index], block.invars[index], axis, first))
+    return Block(invars, block.outvars, [*copies, *block.units])
+
+
+def _copy(source: Atom, result: Var, axis: int, beside: Unit) -> Unit:
+    eqn = equations.make(
+        pieces.refill_p, [source], [result], beside.eqns[0], axis=axis, aval=result.aval
+    )
+    return Unit((eqn,), beside.scope)
 
 
 def _rewritten(block: Block, results: Mapping[int, int]) -> tuple[Block, dict[int, int]]:
@@ -127,16 +146,8 @@ def _with_copies(unit: Unit, results: Mapping[int, int]) -> list[Unit]:
     if not results:
         return [unit]
     eqn = unit.eqns[0]
-
-    def copying(source: Atom, index: int) -> Unit:
-        result = eqn.outvars[index]
-        params = {"axis": results[index], "aval": result.aval}
-        return Unit(
-            (equations.make(pieces.refill_p, [source], [result], eqn, **params),), unit.scope
-        )
-
     if _jaxprs.is_transfer(eqn):
-        return [copying(eqn.invars[0], 0)]
+        return [_copy(eqn.invars[0], eqn.outvars[0], results[0], unit)]
     outvars = list(eqn.outvars)
     for index in results:
         if unit.segment is None:
@@ -148,5 +159,5 @@ def _with_copies(unit: Unit, results: Mapping[int, int]) -> list[Unit]:
         first = first.replace(
             params={"segment": dataclasses.replace(unit.segment, outvars=outvars)}
         )
-    copies = [copying(outvars[index], index) for index in results]
+    copies = [_copy(outvars[i], eqn.outvars[i], axis, unit) for i, axis in results.items()]
     return [dataclasses.replace(unit, eqns=(first,)), *copies]
