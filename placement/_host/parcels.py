@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import math
 import pickle
 import secrets
@@ -32,7 +33,24 @@ def dumps(value: object, buffer_callback: Callable[[Any], bool] | None = None) -
     import cloudpickle
 
     cloudpickle.register_pickle_by_value(serving)
-    return cloudpickle.dumps(value, 5, buffer_callback)
+    file = io.BytesIO()
+    _pickler()(file, 5, buffer_callback).dump(value)
+    return file.getvalue()
+
+
+@functools.cache
+def _pickler() -> Any:
+    """A class like cloudpickle's, which notes each class that it sends by value."""
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, obj: Any) -> Any:
+            reduced = super().reducer_override(obj)
+            if isinstance(obj, type) and reduced is not NotImplemented:
+                serving.sent_classes().add(obj)
+            return reduced
+
+    return Pickler
 
 
 class ByValue:
@@ -159,7 +177,7 @@ def _outcome(body: Body, routine: Routine, kind: str, data: Any) -> Outcome:
             f"there, or let it make that object in its first call. The worker got:\n{data}"
         )
     try:
-        result = pickle.loads(data)
+        result = serving.loads(data)
     except Exception as error:
         problem = f"returned what cannot be unpickled ({error!r}). Return arrays or numbers."
         raise body.error(problem) from error
@@ -171,7 +189,7 @@ def _outcome(body: Body, routine: Routine, kind: str, data: Any) -> Outcome:
 
 def _loads(data: bytes | None) -> Any:
     with contextlib.suppress(Exception):
-        return pickle.loads(data or b"")
+        return serving.loads(data or b"")
     return None
 
 

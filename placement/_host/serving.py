@@ -8,6 +8,7 @@ import contextlib
 import copy
 import ctypes
 import importlib
+import io
 import math
 import os
 import pickle
@@ -42,6 +43,31 @@ def _state() -> dict[str, Any]:
     return vars(sys.modules.setdefault(name, types.ModuleType(name)))
 
 
+def sent_classes() -> "weakref.WeakSet[type]":
+    """The classes that this very process has sent by value. A forked child starts with none."""
+    return _state().setdefault(f"classes of {os.getpid()}", weakref.WeakSet())
+
+
+def loads(data: bytes, buffers: Any = None) -> Any:
+    """Like `pickle.loads`, but it leaves the `sent_classes` as they are.
+
+    cloudpickle knows such a class when it comes back, and sets all its attributes again. The
+    user's own class would then have stale values, and methods that see a copy of their globals.
+    """
+    setter = "_class_setstate"
+    if setter.encode() not in data:
+        return pickle.loads(data, buffers=buffers)
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str, /) -> Any:
+            found = super().find_class(module, name)
+            if name != setter:
+                return found
+            return lambda kind, state: kind if kind in sent_classes() else found(kind, state)
+
+    return Unpickler(io.BytesIO(data), buffers=buffers).load()
+
+
 def start_worker(progress: Any) -> None:
     """Prepare a worker of our own. All that it starts is in its session, and is killed with it."""
     os.setsid()
@@ -63,7 +89,7 @@ def serve(
     """
     try:
         rules = _loaded(token, functions)
-        requests, statics, shared = pickle.loads(chunk, buffers=buffers)
+        requests, statics, shared = loads(chunk, buffers)
     except Exception:
         return [("unloadable", 0.0, traceback.format_exc())]
     reports = []
@@ -115,7 +141,7 @@ def _loaded(token: str, functions: bytes | None) -> dict[str, Any]:
     rules = kept.get(token)
     if rules is None:
         assert functions is not None
-        rules = kept.setdefault(token, pickle.loads(functions))
+        rules = kept.setdefault(token, loads(functions))
         for old in list(kept)[:-_KEPT_FUNCTIONS]:
             kept.pop(old, None)
     return rules

@@ -235,6 +235,34 @@ def test_exceptions_arrive_as_themselves_or_as_their_text():
 
 
 @pytest.mark.isolated
+def test_a_class_that_comes_back_from_a_worker_is_left_as_it_is():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class State:
+        value: float
+        unit = "m"
+
+        def scaled(self):
+            return scale * self.value
+
+    class Diverged(Exception):
+        limit = 1
+
+    def solve(x):
+        if x < 0:
+            raise Diverged
+        return State(x)
+
+    scale = 1
+    f = on_host.python(solve, returns=State(X[0]), processes=1, catch=Diverged)
+    f(X[0])
+    scale, State.unit, Diverged.limit = 10, "km", 2
+    (state, _), (_, ok) = f(X[1]), f(-X[1])
+    assert not ok
+    assert (state.scaled(), State.unit, Diverged.limit) == (10, "km", 2)
+
+
+@pytest.mark.isolated
 def test_what_cannot_be_pickled_is_explained():
     class Unloadable:
         def __reduce__(self):
