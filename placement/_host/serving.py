@@ -88,8 +88,9 @@ def serve(
         terms: How to run them. `Sender.parcel` makes it.
     """
     try:
-        rules = _loaded(token, functions)
-        requests, statics, shared = loads(chunk, buffers)
+        with _jax_settings(terms):
+            rules = _loaded(token, functions)
+            requests, statics, shared = loads(chunk, buffers)
     except Exception:
         return [("unloadable", 0.0, traceback.format_exc())]
     reports = []
@@ -164,7 +165,7 @@ def _report(rules: dict[str, Any], request: Any, position: int, terms: dict[str,
         nonlocal seconds
         start = time.monotonic()
         try:
-            with _applied(terms):
+            with np.errstate(**terms["errstate"]), _jax_settings(terms):
                 start = time.monotonic()
                 _stamp(position, start)
                 return fun(*args, **kwargs)
@@ -178,7 +179,8 @@ def _report(rules: dict[str, Any], request: Any, position: int, terms: dict[str,
         try:
             result = call(rules[rule], *args, **kwargs)
             if rule == "vjp":
-                result = _pulled(result, cotangents or (), call)
+                with _jax_settings(terms):
+                    result = _pulled(result, cotangents or (), call)
         except BaseException as error:
             return "error", seconds, _described(error)
         try:
@@ -209,10 +211,9 @@ def _pulled(result: Any, cotangents: Any, call: Callable[..., Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _applied(terms: dict[str, Any]) -> Iterator[None]:
-    """The caller's settings of NumPy and JAX."""
+def _jax_settings(terms: dict[str, Any]) -> Iterator[None]:
+    """The caller's. Without them, JAX narrows a 64-bit array as it unpickles or copies it."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(np.errstate(**terms["errstate"]))
         if terms["needs_jax"] or "jax" in sys.modules:
             jax = importlib.import_module("jax")
             for name, value in terms["settings"].items():

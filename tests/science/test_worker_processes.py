@@ -263,6 +263,21 @@ def test_a_class_that_comes_back_from_a_worker_is_left_as_it_is():
 
 
 @pytest.mark.isolated
+def test_jax_arrays_keep_their_64_bits_in_a_worker():
+    def value(x):
+        return x * scale[0], count[0]
+
+    def vjp(x):
+        return value(x), lambda cotangents: (cotangents[0] * scale[0],)
+
+    f = on_host.python(value, returns=(float, int), vjp=vjp, processes=1)
+    with jax.enable_x64(True):
+        scale, count = jnp.array([1 + 1e-12]), jnp.array([2**40])
+        assert f(jnp.array(1.0)) == (scale[0], count[0])
+        assert jax.grad(f, has_aux=True)(1.0) == (scale[0], count[0])
+
+
+@pytest.mark.isolated
 def test_what_cannot_be_pickled_is_explained():
     class Unloadable:
         def __reduce__(self):
