@@ -56,6 +56,9 @@ class BodyRunner:
             return here
         if self._thread == "other":
             return self._on_worker(here)
+        if sites.is_on_threads(self._body):
+            # The caller may be the executor's only thread. Ctrl-C can end its wait on any thread.
+            return here
         return self._isolated(step, _Trial(here, self._on_worker(here)))
 
     def run(self, works: Sequence[Work]) -> None:

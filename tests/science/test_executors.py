@@ -174,8 +174,9 @@ def test_one_thread_runs_everything_also_across_shards():
 def test_a_body_may_call_a_function_on_its_own_executor():
     with executor_of("threads", 1) as executor:
         inner = like_first(np.negative, executor=executor)
-        outer = like_first(lambda x: inner(x) + 1, executor=executor)
-        assert_same(placement.jit(jax.vmap(outer))(X), 1 - X)
+        for called in (inner, placement.jit(inner), jax.jit(inner)):
+            outer = like_first(lambda x, f=called: f(x) + 1, executor=executor)
+            assert_same(placement.jit(jax.vmap(outer))(X), 1 - X)
 
 
 @pytest.mark.isolated(timeout=60)
