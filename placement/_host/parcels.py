@@ -194,10 +194,13 @@ def _loads(data: bytes | None) -> Any:
 
 
 def _exception(
-    pickled: bytes | None, kinds: Sequence[bytes | None], text: str, note: str
+    pickled: bytes | None, args: bytes | None, kinds: Sequence[bytes | None], text: str, note: str
 ) -> BaseException:
     error = _loads(pickled)
     if not isinstance(error, BaseException):
         error = catching.stand_in(text, [kind for kind in map(_loads, kinds) if kind])
+    else:
+        # Unpickling has given its message to its constructor, which may have made another of it.
+        error.args = _loads(args) or error.args
     failures.add_note(error, note)
     return error

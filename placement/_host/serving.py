@@ -258,10 +258,10 @@ def _picklable(value: Any) -> Any:
     return f"a {type(value).__name__} that cannot be pickled"
 
 
-def _described(error: BaseException) -> tuple[bytes | None, list[bytes | None], str, str]:
-    """The pickled exception and classes of it, its text, and its traceback."""
+def _described(error: BaseException) -> tuple[Any, ...]:
+    """The pickled exception, `args` and classes of it, its text, and its traceback."""
     kinds = [_dumps(kind) for kind in type(error).__mro__]
     text = "".join(traceback.format_exception_only(error)).strip()
     trace = "".join(traceback.format_exception(error)).strip()
     note = f"Raised in the worker process {os.getpid()}:\n{trace}"
-    return _dumps(error), kinds, text, note
+    return _dumps(error), _dumps(error.args), kinds, text, note

@@ -278,6 +278,21 @@ def test_jax_arrays_keep_their_64_bits_in_a_worker():
 
 
 @pytest.mark.isolated
+def test_an_exception_that_makes_its_own_message_keeps_it():
+    class Diverged(Exception):
+        def __init__(self, step):
+            super().__init__(f"at step {step}")
+            self.step = step
+
+    def solve(x):
+        raise Diverged(3)
+
+    with pytest.raises(Diverged) as caught:
+        like_first(solve, processes=1)(X)
+    assert (str(caught.value), caught.value.step) == ("at step 3", 3)
+
+
+@pytest.mark.isolated
 def test_what_cannot_be_pickled_is_explained():
     class Unloadable:
         def __reduce__(self):
