@@ -12,6 +12,7 @@ import io
 import math
 import os
 import pickle
+import signal
 import struct
 import sys
 import threading
@@ -71,6 +72,10 @@ def loads(data: bytes, buffers: Any = None) -> Any:
 def start_worker(progress: Any) -> None:
     """Prepare a worker of our own. All that it starts is in its session, and is killed with it."""
     os.setsid()
+    # Pebble's handler turns SIGTERM into an exit status, and never runs while the body is in C.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # Pebble ignores SIGINT, which the programs that the body starts would inherit.
+    signal.signal(signal.SIGINT, lambda *_: None)
     _state()["progress"] = progress
 
 

@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -290,6 +291,21 @@ def test_an_exception_that_makes_its_own_message_keeps_it():
     with pytest.raises(Diverged) as caught:
         like_first(solve, processes=1)(X)
     assert (str(caught.value), caught.value.step) == ("at step 3", 3)
+
+
+@pytest.mark.isolated(timeout=60)
+def test_signals_act_on_a_worker_and_its_programs_as_on_any_other():
+    def stop(number):
+        if number == signal.SIGTERM:
+            os.kill(os.getpid(), signal.SIGTERM)
+        with subprocess.Popen(["sleep", "20"]) as program:
+            program.send_signal(int(number))
+            return program.wait()
+
+    f = on_host.python(stop, returns=int, processes=1)
+    assert f(int(signal.SIGINT)) == -signal.SIGINT
+    with pytest.raises(WorkerDied, match="killed by SIGTERM"):
+        f(int(signal.SIGTERM))
 
 
 @pytest.mark.isolated
