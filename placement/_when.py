@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.core
 import jax.numpy as jnp
 
 from placement import _jaxprs, _memory, _pytrees
@@ -25,8 +26,8 @@ def when(condition: Any, fun: Callable[P, R]) -> Callable[P, R]:
 
     Args:
         condition: A boolean scalar. As in `lax.cond`, a number is true unless it is 0.
-        fun: Any traceable function. Arrays among its arguments are traced, and other leaves reach
-            it as they are.
+        fun: Any traceable function. JAX arrays among its arguments are traced, and other leaves
+            reach it as they are.
 
     Examples:
         >>> import jax, jax.numpy as jnp, placement
@@ -40,8 +41,9 @@ def when(condition: Any, fun: Callable[P, R]) -> Callable[P, R]:
     traceable: Callable[..., Any] = fun
 
     def gated(*args: Any, **kwargs: Any) -> Any:
-        arrays, arguments = _pytrees.split((args, kwargs))
-        if tracing.varying_axes(jax.typeof(gate)):
+        varies = bool(tracing.varying_axes(jax.typeof(gate)))
+        arrays, arguments = _pytrees.split((args, kwargs), _pytrees.is_array if varies else _is_jax)
+        if varies:
             # In a `shard_map`, what a body returns differs between shards wherever the gate does.
             arrays = [tracing.vary_alike([gate, array])[1] for array in arrays]
 
@@ -60,6 +62,11 @@ def when(condition: Any, fun: Callable[P, R]) -> Callable[P, R]:
     return user_fun.dress(gated)
 
 
+def _is_jax(leaf: object) -> bool:
+    """Tracing a NumPy value would narrow it, before a mark could keep it or refuse it."""
+    return isinstance(leaf, (jax.Array, jax.core.Tracer))
+
+
 def _as_gate(condition: Any, user_fun: UserFunction) -> jax.Array:
     is_number = isinstance(condition, (bool, int, float))
     if not (is_number or _pytrees.is_array(condition)) or tracing.is_key(condition):
@@ -72,6 +79,8 @@ def _as_gate(condition: Any, user_fun: UserFunction) -> jax.Array:
                 "one condition for each element, call `when` inside `jax.vmap`."
             )
         )
+    if not _is_jax(condition):
+        return jnp.asarray(bool(condition))
     return jnp.asarray(condition).astype(bool)
 
 

@@ -245,6 +245,14 @@ def test_any_result_is_zeroed_and_other_leaves_pass(way):
     assert_same(found, {"pair": Pair(0, zero_key), "flag": np.False_, "none": None})
 
 
+def test_numpy_values_are_not_narrowed_on_their_way_to_a_mark():
+    excess = on_host(lambda x: (x - 1) * 1e12, x64=True)
+    assert when(True, excess)(np.array(1 + 1e-12)) == excess(np.array(1 + 1e-12)) > 0
+    with pytest.raises(PlacementError, match="do not fit 32 bits"):
+        when(True, like_first(np.sign))(np.array(2**40))
+    assert when(np.int64(2**32), jnp.ones)(()) == when(1e-60, jnp.ones)(()) == 1
+
+
 def test_a_failed_element_is_named_by_its_place_in_the_whole_batch():
     f = like_first(lambda x: 1 / int(x - 4))
     with pytest.raises(ZeroDivisionError) as caught:
