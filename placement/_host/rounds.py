@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple, TypeVar
 
+from placement._errors import PlacementError
 from placement._host.runner import BodyRunner
 from placement._host.work import Routine, Row, Work
 
@@ -49,5 +50,8 @@ def run_together(
             except StopIteration as finished:
                 del elements[number]
                 put(number, finished.value)
+            except PlacementError as error:
+                del elements[number]
+                fail(number, error)
         if works:
             runner.run(list(works.values()))

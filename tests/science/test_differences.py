@@ -182,3 +182,14 @@ def test_the_points_of_all_elements_share_the_workers():
 def test_bad_steps_are_explained(rule, text):
     with pytest.raises(PlacementError, match=text):
         jax.grad(scalar(np.sum, jacobian=rule()))(V)
+
+
+def test_a_step_that_is_lost_in_rounding_is_the_failure_of_its_element():
+    options = {"returns": float, "jacobian": placement.finite_difference(0.01)}
+    xs = jnp.array([1, 1e20])
+    with pytest.raises(PlacementError, match="lost in rounding") as caught:
+        jax.vmap(jax.grad(on_host.python(lambda x: x, **options)))(xs)
+    assert "element 1" in caught.value.__notes__[0]
+    f = on_host.python(lambda x: x, catch=PlacementError, **options)
+    slopes, ok = jax.vmap(jax.grad(f, has_aux=True))(xs)
+    assert (slopes.tolist(), ok.tolist()) == ([1, 0], [True, False])
