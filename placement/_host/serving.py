@@ -8,9 +8,11 @@ import contextlib
 import copy
 import ctypes
 import importlib
+import io
 import math
 import os
 import pickle
+import signal
 import struct
 import sys
 import threading
@@ -42,9 +44,38 @@ def _state() -> dict[str, Any]:
     return vars(sys.modules.setdefault(name, types.ModuleType(name)))
 
 
+def sent_classes() -> "weakref.WeakSet[type]":
+    """The classes that this very process has sent by value. A forked child starts with none."""
+    return _state().setdefault(f"classes of {os.getpid()}", weakref.WeakSet())
+
+
+def loads(data: bytes, buffers: Any = None) -> Any:
+    """Like `pickle.loads`, but it leaves the `sent_classes` as they are.
+
+    cloudpickle knows such a class when it comes back, and sets all its attributes again. The
+    user's own class would then have stale values, and methods that see a copy of their globals.
+    """
+    setter = "_class_setstate"
+    if setter.encode() not in data:
+        return pickle.loads(data, buffers=buffers)
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str, /) -> Any:
+            found = super().find_class(module, name)
+            if name != setter:
+                return found
+            return lambda kind, state: kind if kind in sent_classes() else found(kind, state)
+
+    return Unpickler(io.BytesIO(data), buffers=buffers).load()
+
+
 def start_worker(progress: Any) -> None:
     """Prepare a worker of our own. All that it starts is in its session, and is killed with it."""
     os.setsid()
+    # Pebble's handler turns SIGTERM into an exit status, and never runs while the body is in C.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # Pebble ignores SIGINT, which the programs that the body starts would inherit.
+    signal.signal(signal.SIGINT, lambda *_: None)
     _state()["progress"] = progress
 
 
@@ -62,8 +93,9 @@ def serve(
         terms: How to run them. `Sender.parcel` makes it.
     """
     try:
-        rules = _loaded(token, functions)
-        requests, statics, shared = pickle.loads(chunk, buffers=buffers)
+        with _jax_settings(terms):
+            rules = _loaded(token, functions)
+            requests, statics, shared = loads(chunk, buffers)
     except Exception:
         return [("unloadable", 0.0, traceback.format_exc())]
     reports = []
@@ -115,7 +147,7 @@ def _loaded(token: str, functions: bytes | None) -> dict[str, Any]:
     rules = kept.get(token)
     if rules is None:
         assert functions is not None
-        rules = kept.setdefault(token, pickle.loads(functions))
+        rules = kept.setdefault(token, loads(functions))
         for old in list(kept)[:-_KEPT_FUNCTIONS]:
             kept.pop(old, None)
     return rules
@@ -138,7 +170,7 @@ def _report(rules: dict[str, Any], request: Any, position: int, terms: dict[str,
         nonlocal seconds
         start = time.monotonic()
         try:
-            with _applied(terms):
+            with np.errstate(**terms["errstate"]), _jax_settings(terms):
                 start = time.monotonic()
                 _stamp(position, start)
                 return fun(*args, **kwargs)
@@ -152,7 +184,8 @@ def _report(rules: dict[str, Any], request: Any, position: int, terms: dict[str,
         try:
             result = call(rules[rule], *args, **kwargs)
             if rule == "vjp":
-                result = _pulled(result, cotangents or (), call)
+                with _jax_settings(terms):
+                    result = _pulled(result, cotangents or (), call)
         except BaseException as error:
             return "error", seconds, _described(error)
         try:
@@ -183,10 +216,9 @@ def _pulled(result: Any, cotangents: Any, call: Callable[..., Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _applied(terms: dict[str, Any]) -> Iterator[None]:
-    """The caller's settings of NumPy and JAX."""
+def _jax_settings(terms: dict[str, Any]) -> Iterator[None]:
+    """The caller's. Without them, JAX narrows a 64-bit array as it unpickles or copies it."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(np.errstate(**terms["errstate"]))
         if terms["needs_jax"] or "jax" in sys.modules:
             jax = importlib.import_module("jax")
             for name, value in terms["settings"].items():
@@ -231,10 +263,10 @@ def _picklable(value: Any) -> Any:
     return f"a {type(value).__name__} that cannot be pickled"
 
 
-def _described(error: BaseException) -> tuple[bytes | None, list[bytes | None], str, str]:
-    """The pickled exception and classes of it, its text, and its traceback."""
+def _described(error: BaseException) -> tuple[Any, ...]:
+    """The pickled exception, `args` and classes of it, its text, and its traceback."""
     kinds = [_dumps(kind) for kind in type(error).__mro__]
     text = "".join(traceback.format_exception_only(error)).strip()
     trace = "".join(traceback.format_exception(error)).strip()
     note = f"Raised in the worker process {os.getpid()}:\n{trace}"
-    return _dumps(error), kinds, text, note
+    return _dumps(error), _dumps(error.args), kinds, text, note

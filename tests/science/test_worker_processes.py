@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -232,6 +233,79 @@ def test_exceptions_arrive_as_themselves_or_as_their_text():
     assert not f(jnp.int32(2))[1]
     with pytest.raises(RuntimeError, match=r"KeyError.*lock"):
         f(jnp.int32(3))
+
+
+@pytest.mark.isolated
+def test_a_class_that_comes_back_from_a_worker_is_left_as_it_is():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class State:
+        value: float
+        unit = "m"
+
+        def scaled(self):
+            return scale * self.value
+
+    class Diverged(Exception):
+        limit = 1
+
+    def solve(x):
+        if x < 0:
+            raise Diverged
+        return State(x)
+
+    scale = 1
+    f = on_host.python(solve, returns=State(X[0]), processes=1, catch=Diverged)
+    f(X[0])
+    scale, State.unit, Diverged.limit = 10, "km", 2
+    (state, _), (_, ok) = f(X[1]), f(-X[1])
+    assert not ok
+    assert (state.scaled(), State.unit, Diverged.limit) == (10, "km", 2)
+
+
+@pytest.mark.isolated
+def test_jax_arrays_keep_their_64_bits_in_a_worker():
+    def value(x):
+        return x * scale[0], count[0]
+
+    def vjp(x):
+        return value(x), lambda cotangents: (cotangents[0] * scale[0],)
+
+    f = on_host.python(value, returns=(float, int), vjp=vjp, processes=1)
+    with jax.enable_x64(True):
+        scale, count = jnp.array([1 + 1e-12]), jnp.array([2**40])
+        assert f(jnp.array(1.0)) == (scale[0], count[0])
+        assert jax.grad(f, has_aux=True)(1.0) == (scale[0], count[0])
+
+
+@pytest.mark.isolated
+def test_an_exception_that_makes_its_own_message_keeps_it():
+    class Diverged(Exception):
+        def __init__(self, step):
+            super().__init__(f"at step {step}")
+            self.step = step
+
+    def solve(x):
+        raise Diverged(3)
+
+    with pytest.raises(Diverged) as caught:
+        like_first(solve, processes=1)(X)
+    assert (str(caught.value), caught.value.step) == ("at step 3", 3)
+
+
+@pytest.mark.isolated(timeout=60)
+def test_signals_act_on_a_worker_and_its_programs_as_on_any_other():
+    def stop(number):
+        if number == signal.SIGTERM:
+            os.kill(os.getpid(), signal.SIGTERM)
+        with subprocess.Popen(["sleep", "20"]) as program:
+            program.send_signal(int(number))
+            return program.wait()
+
+    f = on_host.python(stop, returns=int, processes=1)
+    assert f(int(signal.SIGINT)) == -signal.SIGINT
+    with pytest.raises(WorkerDied, match="killed by SIGTERM"):
+        f(int(signal.SIGTERM))
 
 
 @pytest.mark.isolated
