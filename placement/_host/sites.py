@@ -15,6 +15,8 @@ jobs.after_fork(_sites.clear)
 
 def is_on_threads(body: Body) -> bool:
     """Whether it has an executor that runs it in this interpreter."""
+    if body.executor is None:
+        return False  # Naming the class below imports it, which fails while Python exits.
     elsewhere = getattr(concurrent.futures, "InterpreterPoolExecutor", ())
     is_pool = isinstance(body.executor, concurrent.futures.ThreadPoolExecutor)
     return is_pool and not isinstance(body.executor, elsewhere)
