@@ -55,6 +55,7 @@ def test_queued_callbacks_finish(cores):
 @pytest.mark.skipif(
     importlib.metadata.version("jax") != "0.10.2", reason="shows the fault in the oldest JAX"
 )
+@pytest.mark.slow
 def test_the_same_program_hangs_with_pure_callback():
     with pytest.raises(subprocess.TimeoutExpired) as hung:
         run_script(FOLDER / "no_deadlock.py", "pure_callback", cores=1, timeout=30)

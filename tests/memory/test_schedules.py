@@ -158,6 +158,7 @@ def test_a_body_gets_large_arrays_in_pieces(background, count):
 
 
 @pytest.mark.isolated
+@pytest.mark.slow
 def test_pieces_that_cannot_be_held_fail_the_call_and_no_later_one():
     def no_room(*_):
         raise MemoryError("no room")
@@ -175,6 +176,7 @@ def test_pieces_that_cannot_be_held_fail_the_call_and_no_later_one():
 
 
 @pytest.mark.isolated
+@pytest.mark.slow
 def test_a_gradient_that_was_stored_behind_can_be_fetched_whole():
     def norm(weights, x):
         return jnp.linalg.norm(to_device(jax.grad(loss)(weights, x)))
@@ -217,6 +219,7 @@ def test_a_write_in_place_keeps_the_rest_of_an_array_that_was_just_stored(mark, 
 
 
 @pytest.mark.isolated
+@pytest.mark.slow
 def test_the_gradient_of_a_scan_over_blocks_of_layers():
     def blocks(weights, x, mark):
         layer = mark(lambda x, w: (jnp.tanh(x @ w), None))
@@ -233,6 +236,7 @@ def test_the_gradient_of_a_scan_over_blocks_of_layers():
 
 
 @pytest.mark.isolated(devices=4)
+@pytest.mark.slow
 def test_host_work_in_a_scan_reads_stacks_that_are_sharded_in_different_ways():
     def scanned(mark, stacks, x):
         mix, apply = mark(jnp.add), on_device(lambda x, w, c: (x * w + c, None))

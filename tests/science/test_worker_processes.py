@@ -111,6 +111,7 @@ def test_the_function_is_sent_once_and_keeps_its_state():
 
 @pytest.mark.skipif(DOUBLE == "tpu", reason="that double keeps every function alive")
 @pytest.mark.isolated
+@pytest.mark.slow
 def test_workers_start_outside_the_timeout_and_end_with_the_function():
     class SlowToLoad:
         def __reduce__(self):
@@ -192,6 +193,7 @@ def test_a_death_or_a_timeout_raises_and_the_worker_is_replaced(way):
 
 
 @pytest.mark.isolated
+@pytest.mark.slow
 def test_they_fail_only_their_own_element_even_in_a_large_chunk():
     f = like_first(unreliable(), processes=2, timeout=1, catch=(WorkerDied, HostTimeout))
     xs = np.arange(500, dtype=np.float32)
@@ -264,6 +266,7 @@ def test_a_class_that_comes_back_from_a_worker_is_left_as_it_is():
 
 
 @pytest.mark.isolated
+@pytest.mark.slow
 def test_jax_arrays_keep_their_64_bits_in_a_worker():
     def value(x):
         return x * scale[0], count[0]

@@ -191,7 +191,10 @@ def _with_barriers(
         wanted = [var for unit in run for var in unit.outputs if is_read_after(number, var)]
         spent = [var for var in inputs_of(run) if not is_read_after(number, var)]
         if layers.is_worth_a_loop(run, part.loop_from):
-            run = layers.by_layer(run, wanted, spent, shardings, platform)
+            # Only work on host memory alone sets its own limit. A stack in device memory may have
+            # any layout, and the CUDA compiler can then fail to slice one of another shape.
+            any_shape = part.loop_from is not None
+            run = layers.by_layer(run, wanted, spent, shardings, platform, any_shape)
         if count > 1:
             run = [unit.noting(f"streamed in {count} parts") for unit in run]
         chain += _behind_barrier(run, done, delayed)

@@ -32,6 +32,7 @@ def by_layer(
     spent: Sequence[Var],
     shardings: Shardings,
     platform: Platform,
+    any_shape: bool,
 ) -> list[Unit]:
     """`part`, with loops in place of its device work on huge stacks.
 
@@ -40,9 +41,10 @@ def by_layer(
         wanted: Those of its results that later work reads.
         spent: Those of its inputs that no later work reads.
         shardings: With several devices, a stack must be known not to be split by layer.
+        any_shape: Whether the layers need not be whole tiles.
     """
     stack = _largest(part)
-    obstacle = _obstacle(part, stack, shardings, platform)
+    obstacle = _obstacle(part, stack, shardings, any_shape)
     if obstacle:
         return [unit.noting(f"not streamed by layer: {obstacle}") for unit in part]
     count = array_type(stack).shape[0]
@@ -53,7 +55,7 @@ def by_layer(
     after: list[Unit] = []
     for unit in with_stores_apart(part, lambda _: True):
         is_move = not unit.host and _jaxprs.is_transfer(unit.eqns[0])
-        if not is_move or _is_sliceable(unit.outputs[0], count, platform):
+        if not is_move or _is_sliceable(unit.outputs[0], count, any_shape):
             inside.append(unit)
         elif _is_store(unit.eqns[0]):
             after.append(unit)
@@ -112,10 +114,10 @@ def _size(atom: Atom) -> int:
     return _jaxprs.nbytes(atom.aval)
 
 
-def _obstacle(part: Sequence[Unit], stack: Atom, shardings: Shardings, platform: Platform) -> str:
+def _obstacle(part: Sequence[Unit], stack: Atom, shardings: Shardings, any_shape: bool) -> str:
     shape = array_type(stack).shape
-    if not isinstance(shape[0], int) or not _is_sliceable(stack, shape[0], platform):
-        wanted = "large layers" if platform.copies_windows else "layers of whole 8x128 tiles"
+    if not isinstance(shape[0], int) or not _is_sliceable(stack, shape[0], any_shape):
+        wanted = "large layers" if any_shape else "layers of whole 8x128 tiles"
         return f"{array_type(stack).str_short()} is not a stack of {wanted}"
     if any(unit.route == "callback" for unit in part):
         return "a callback takes whole arrays"
@@ -155,12 +157,12 @@ def _problem_with(eqn: JaxprEqn, count: int, makers: Mapping[Var, JaxprEqn]) -> 
     return ""
 
 
-def _is_sliceable(atom: Atom, count: int, platform: Platform) -> bool:
+def _is_sliceable(atom: Atom, count: int, any_shape: bool) -> bool:
     """Whether one layer is worth moving between the memories, and the compiler can do that."""
     shape = array_type(atom).shape
     if len(shape) < 3 or shape[0] != count or count < 2:
         return False
-    is_possible = platform.copies_windows or limits.is_whole_tiles(shape)
+    is_possible = any_shape or limits.is_whole_tiles(shape)
     return is_possible and _size(atom) // count >= limits.LEAST_LAYER
 
 
