@@ -441,6 +441,12 @@ class Loop:
         consts, carry = params["ft_in"].unpack()[:2]
         return 0, len(consts), len(carry)
 
+    @property
+    def stacks(self) -> list[Atom]:
+        """The operands that a scan slices, and the results that it stacks."""
+        _, _, carry, sliced = self.split(self.eqn.invars)
+        return [*sliced, *self.eqn.outvars[len(carry) :]]
+
     def constants(self) -> list[list[Atom]]:
         """The constants of each of `subjaxprs(eqn)`."""
         of_test, of_body, _, _ = self.split(self.eqn.invars)

@@ -38,6 +38,14 @@ def fetch(value: jax.Array) -> jax.Array:
     return _move_p.bind(value, kind="device")[0]
 
 
+def piece_of(
+    array: jax.Array, index: jax.Array, rows: int, axis: int
+) -> tuple[jax.Array, jax.Array]:
+    """The start and the values of one of the pieces that `staging.pieces_of` has counted."""
+    start = jnp.minimum(index * rows, array.shape[axis] - rows)
+    return start, lax.dynamic_slice_in_dim(array, start, rows, axis, allow_negative_indices=False)
+
+
 def _lowered_as(primitive: Primitive, overlaps: bool = False) -> Callable[[Operation], Operation]:
     """Lower `primitive` as a function of bare arrays. With `overlaps`, copies run beside work."""
 
@@ -116,13 +124,11 @@ def _blank(*, aval: AbstractValue) -> jax.Array:
 
 
 def _lower_refill(ctx: Context, value: ir.Value, *, axis: int, aval: ShapedArray) -> Values:
-    length = aval.shape[axis]
     count, rows = staging.pieces_of(aval, axis, least=2)
 
     def refill(array: jax.Array) -> list[jax.Array]:
         def store_piece(index: jax.Array, stack: jax.Array) -> jax.Array:
-            start = jnp.minimum(index * rows, length - rows)
-            piece = lax.dynamic_slice_in_dim(array, start, rows, axis, allow_negative_indices=False)
+            start, piece = piece_of(array, index, rows, axis)
             if _jaxprs.in_host_memory(ctx.avals_in[0]):
                 piece = fetch(piece)
             (piece,) = _move_p.bind(piece, kind="pinned_host")

@@ -113,14 +113,10 @@ class Sender:
         return self._deliveries.delivering(callback, len(flags)), rest
 
     def _send_one(self, number: jax.Array, array: jax.Array, add: Step, axis: int) -> jax.Array:
-        length = array.shape[axis]
         count, rows = staging.pieces_of(jax.typeof(array), axis)
 
         def send_piece(index: jax.Array, number: jax.Array) -> jax.Array:
-            start = jnp.minimum(index * rows, length - rows)
-            piece = jax.lax.dynamic_slice_in_dim(
-                array, start, rows, axis, allow_negative_indices=False
-            )
+            start, piece = copies.piece_of(array, index, rows, axis)
             return self._call(add, [number, start, copies.fetch(piece)])
 
         if count == 1:

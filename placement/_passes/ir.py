@@ -186,6 +186,11 @@ class Unit:
         return self.host is not None and not self.host.is_python
 
     @property
+    def is_transfer(self) -> bool:
+        """Whether it is a fetch or a store that the device makes."""
+        return self.host is None and _jaxprs.is_transfer(self.eqns[0])
+
+    @property
     def has_exact_effect(self) -> bool:
         return any(effects.ORDERED in eqn.effects for eqn in self.eqns)
 

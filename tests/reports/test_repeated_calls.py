@@ -1,6 +1,5 @@
 """Repeated calls of a mark compile nothing more, keep nothing more, and are never stale."""
 
-import contextlib
 import gc
 
 import jax
@@ -9,6 +8,7 @@ import pytest
 
 import placement
 from placement import on_device, on_host
+from tests.support.stored import compilations
 
 MARKS = {
     "compute_on": on_host(via="compute_on"),
@@ -18,21 +18,6 @@ MARKS = {
     "effect": on_host.effect(returns=lambda *args: args[-1]),
 }
 each_mark = pytest.mark.parametrize("mark", MARKS.values(), ids=MARKS)
-
-
-@contextlib.contextmanager
-def compilations():
-    events = []
-
-    def listen(event, duration, **_):
-        if event.endswith("backend_compile_duration"):
-            events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def live_objects():

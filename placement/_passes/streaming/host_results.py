@@ -20,10 +20,10 @@ from jax.extend.core import Var
 
 from placement import _jaxprs
 from placement._compat import equations
-from placement._passes import routes
-from placement._passes.ir import Block, Part, Scope, Unit, await_p, eqns_of, inputs_of
+from placement._passes import assemble, routes
+from placement._passes.ir import Block, Part, Scope, Unit, await_p, inputs_of
 from placement._passes.schedule import Group
-from placement._passes.streaming import limits, parts
+from placement._passes.streaming import limits, parts, stacks
 from placement._targets.target import Target
 
 # The buffers for results that wait may have this share of all results.
@@ -165,24 +165,13 @@ def _sizes_for_loops(units: Sequence[Unit], returned: Collection[Var]) -> dict[P
     return loop_from
 
 
-def _one_unit_each(work: Sequence[Unit], outputs: Sequence[Var]) -> list[Unit]:
+def _one_unit_each(work: Sequence[Unit], outputs: Sequence[Var]) -> Sequence[Unit]:
     """The equations of `work` as one region, in which none fetches what another has stored."""
-    originals: _jaxprs.Names = {}
-    names: _jaxprs.Names = {}
     scope = next(unit.scope for unit in work if unit.host)
     units = []
     for unit in work:
         if unit.host:
             scope = unit.scope
-        for eqn in unit.eqns:
-            eqn = _jaxprs.substitute(eqn, names)
-            units.append(Unit((eqn,), scope, routes.UNDECIDED, notes=unit.notes))
-            if not _jaxprs.is_transfer(eqn):
-                continue
-            (source,), (copy,) = eqn.invars, eqn.outvars
-            if _jaxprs.in_host_memory(copy.aval):
-                originals[copy] = source
-            elif isinstance(source, Var) and source in originals:
-                names[copy] = originals[source]
-    live = set(_jaxprs.live(eqns_of(units), outputs, lambda _: False))
-    return [unit for unit in units if unit.eqns[0] in live]
+        units += [Unit((eqn,), scope, routes.UNDECIDED, notes=unit.notes) for eqn in unit.eqns]
+    direct = stacks.without_round_trips(Block((), (), units), everywhere=True)
+    return assemble.without_dead_work(Block((), outputs, direct.units)).units

@@ -54,8 +54,7 @@ def by_layer(
     inside: list[Unit] = []
     after: list[Unit] = []
     for unit in with_stores_apart(part, lambda _: True):
-        is_move = not unit.host and _jaxprs.is_transfer(unit.eqns[0])
-        if not is_move or _is_sliceable(unit.outputs[0], count, any_shape):
+        if not unit.is_transfer or _is_sliceable(unit.outputs[0], count, any_shape):
             inside.append(unit)
         elif _is_store(unit.eqns[0]):
             after.append(unit)

@@ -38,9 +38,7 @@ def has_host_stacks(eqn: JaxprEqn) -> bool:
     """Whether `eqn` is a scan that slices or stacks an array in host memory."""
     if eqn.primitive.name != equations.SCAN:
         return False
-    _, _, carry, stacks = equations.Loop(eqn).split(eqn.invars)
-    atoms = (*stacks, *eqn.outvars[len(carry) :])
-    return any(_jaxprs.in_host_memory(atom.aval) for atom in atoms)
+    return any(_jaxprs.in_host_memory(atom.aval) for atom in equations.Loop(eqn).stacks)
 
 
 def pipelined(loop: Unit, of_steps: Shardings) -> list[Unit]:
@@ -65,10 +63,6 @@ def _not_unrolled(unit: Unit) -> Unit:
     if not has_host_stacks(eqn):
         return unit
     return dataclasses.replace(unit, eqns=(equations.Loop(eqn).not_unrolled(),))
-
-
-def _is_move(unit: Unit) -> bool:
-    return not unit.host and _jaxprs.is_transfer(unit.eqns[0])
 
 
 def _is_update_of(step: Var, unit: Unit) -> bool:
@@ -121,7 +115,7 @@ class _Pipeline:
         versions = [
             steps.versions_of(step, self._body) for step in self._stacks if self._is_known(step)
         ]
-        fetches = [u for first, *_ in versions for u in self._readers[first] if _is_move(u)]
+        fetches = [u for first, *_ in versions for u in self._readers[first] if u.is_transfer]
         stores = [unit for unit in self._body.units if self._is_last_store(unit)]
         moved = {unit.eqns[0].invars[0] for unit in (*fetches, *stores)}
         size = _jaxprs.total_bytes(moved) // self._loop.scope.devices
@@ -162,14 +156,14 @@ class _Pipeline:
 
     def _is_last_store(self, unit: Unit) -> bool:
         """Whether `unit` stores a step of one result, which the body at most fetches again."""
-        if not _is_move(unit):
+        if not unit.is_transfer:
             return False
         (stored,) = unit.outputs
         if not _jaxprs.in_host_memory(stored.aval) or not self._is_stacked(stored):
             return False
         is_once = _jaxprs.variables(self._body.outvars).count(stored) == 1
         is_computed = isinstance(unit.eqns[0].invars[0], Var)
-        return is_once and is_computed and all(map(_is_move, self._readers[stored]))
+        return is_once and is_computed and all(u.is_transfer for u in self._readers[stored])
 
     def _unstack(self, var: Var) -> Var:
         """Take `var` out of the stacked results, and return the stack that the loop made of it."""
@@ -186,7 +180,7 @@ class _Pipeline:
         else:
             self._carry.append(_Carried(stack, wholes[0], wholes[-1], self._unstack(versions[-1])))
         for number, (version, whole) in enumerate(zip(versions, wholes)):
-            fetches = [unit for unit in self._readers[version] if _is_move(unit)]
+            fetches = [unit for unit in self._readers[version] if unit.is_transfer]
             if ahead and number == 0 and fetches:
                 self._fetch_ahead(fetches, stack, whole)
             for unit in self._readers[version]:

@@ -73,8 +73,7 @@ def with_whole_stacks(
 def has_whole_stacks(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name != equations.SCAN:
         return False
-    _, _, carry, stacks = equations.Loop(eqn).split(eqn.invars)
-    return any(_must_move_whole(atom.aval) for atom in (*stacks, *eqn.outvars[len(carry) :]))
+    return any(_must_move_whole(atom.aval) for atom in equations.Loop(eqn).stacks)
 
 
 def _must_move_whole(stack: AbstractValue) -> bool:
@@ -100,10 +99,11 @@ def _must_move_whole(stack: AbstractValue) -> bool:
     return step[-1] % limits.TILE_COLUMNS != 0 and size <= _HUGE_STACK
 
 
-def without_round_trips(block: Block) -> Block:
+def without_round_trips(block: Block, everywhere: bool = False) -> Block:
     """`block`, without the trips through host memory that start at an input or end at a result.
 
-    Those values are on the device anyway. Any other round trip may be meant to free its memory.
+    Those values are on the device anyway. Any other round trip may be meant to free its memory,
+    and is removed only with `everywhere`.
     """
     # For each copy of a value in device memory, that value.
     originals: _jaxprs.Names = {}
@@ -116,7 +116,7 @@ def without_round_trips(block: Block) -> Block:
                 originals[result] = source
             elif isinstance(source, Var) and source in originals:
                 ends = _jaxprs.variables([originals[source], result])
-                if not edges.isdisjoint(ends):
+                if everywhere or not edges.isdisjoint(ends):
                     names[result] = originals[source]
 
     units = []

@@ -25,7 +25,7 @@ def without_fetches(block: Block, shardings: Shardings) -> Block:
     units: list[Unit] = []
     for unit in block.units:
         eqn = unit.eqns[0]
-        if not unit.host and _jaxprs.is_transfer(eqn) and isinstance(eqn.invars[0], Var):
+        if unit.is_transfer and isinstance(eqn.invars[0], Var):
             sources[eqn.outvars[0]] = eqn.invars[0]
         if unit.is_python:
             fetched = {var: sources[var] for var in unit.inputs if var in sources}
