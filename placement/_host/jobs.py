@@ -1,11 +1,14 @@
 """`Job`: the one way in which host work gets onto a thread, is awaited, and is stopped."""
 
+import _thread
 import atexit
 import contextlib
 import contextvars
 import ctypes
+import functools
 import itertools
 import math
+import operator
 import os
 import queue
 import sys
@@ -123,6 +126,8 @@ class Job:
         errors = itertools.repeat(ctypes.py_object(error))
         sending = map(ctypes.pythonapi.PyThreadState_SetAsyncExc, threads, errors)
         self.is_stopped = True
+        if sys.version_info < (3, 12) and self in running:
+            _notices_of_stops().put(None)
         # This line runs no Python code and keeps the GIL. So the job cannot end between the look
         # at its thread and the sending, and the exception never reaches other work on that thread.
         list(sending)
@@ -146,6 +151,34 @@ class Job:
         number = 1 + next(_numbers) % (2**31 - 1)
         _by_ticket[number] = self
         return number
+
+
+@functools.cache
+def _notices_of_stops() -> "queue.SimpleQueue[None]":
+    notices: queue.SimpleQueue[None] = queue.SimpleQueue()
+    with contextlib.suppress(RuntimeError):
+        # Unlike `threading`, this is safe from Ctrl-C, and no debugger traces the new thread.
+        _thread.start_new_thread(_keep_profilers_running, (notices,))
+    return notices
+
+
+def _keep_profilers_running(notices: "queue.SimpleQueue[None]") -> None:
+    """Python 3.11 has one flag for all threads that says that an exception has been sent.
+
+    While it is set, a thread under a profiler or debugger spins at its next function call. A job
+    that is stuck in C code may never take its exception, so this thread takes one of its own, which
+    clears the flag. The job's thread sets the flag again whenever it gets the GIL.
+    """
+    this_thread = ctypes.c_ulong(threading.get_ident())
+    is_stopped = operator.attrgetter("is_stopped")
+    while True:
+        notices.get()
+        while any(map(is_stopped, running.copy())):
+            time.sleep(_WAKE_SECONDS)
+            try:  # noqa: SIM105  (`suppress` is a function call, at which this thread could spin.)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(this_thread, ctypes.py_object(Stopped))
+            except Stopped:
+                pass
 
 
 def running_without_worker() -> list[Job]:
@@ -337,6 +370,7 @@ def _forget_other_threads() -> None:
     _starting = threading.Lock()
     _by_ticket.clear()
     running.clear()
+    _notices_of_stops.cache_clear()
     for pool in _pools:
         pool._idle.clear()
 

@@ -1,5 +1,7 @@
 """Bodies that take too long: `timeout=`, and the warning without one."""
 
+import cProfile
+import os
 import threading
 import time
 from fractions import Fraction
@@ -62,6 +64,30 @@ def test_a_timed_out_python_loop_is_stopped():
 
     with pytest.raises(HostTimeout):
         placement.jit(like_first(spin, timeout=2))(1.0)
+    assert stopped.wait(30)
+
+
+@pytest.mark.isolated(timeout=60)
+def test_a_profiler_runs_while_a_timed_out_body_is_stuck_in_c_code():
+    reader, writer = os.pipe()
+    stopped = threading.Event()
+
+    def read(x):
+        try:
+            with open(reader, "rb") as pipe:
+                pipe.read()  # It takes the GIL for each piece, and runs no Python code.
+        except BaseException:
+            stopped.set()
+            raise
+
+    with pytest.raises(HostTimeout):
+        placement.jit(like_first(read, timeout=1))(1.0)
+    for _ in range(3):
+        with cProfile.Profile():
+            assert stuck_if_negative(1) == 1
+        os.write(writer, b"piece")
+        time.sleep(0.05)
+    os.close(writer)
     assert stopped.wait(30)
 
 
