@@ -236,9 +236,19 @@ def _bounded(perform: Callable[[], Report], timeout: float) -> Report:
     if done or frame is None:
         return done[0]
     stack = "".join(traceback.format_stack(frame))
-    identifier = ctypes.c_ulong(thread.ident or 0)
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(identifier, ctypes.py_object(SystemExit))
+    _stop(thread)
     return "timeout", timeout, f"It was at:\n{stack}"
+
+
+def _stop(thread: threading.Thread) -> None:
+    """End `thread` when it next runs Python code.
+
+    This thread then takes an exception of its own. `jobs._keep_profilers_running` says why.
+    """
+    send = ctypes.pythonapi.PyThreadState_SetAsyncExc
+    with contextlib.suppress(TimeoutError):
+        send(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
+        send(ctypes.c_ulong(threading.get_ident()), ctypes.py_object(TimeoutError))
 
 
 def _dumps(value: object) -> bytes | None:

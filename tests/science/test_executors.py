@@ -1,6 +1,7 @@
 """`executor=`. Bodies are local functions, so that their workers need not import this module."""
 
 import concurrent.futures
+import cProfile
 import os
 import signal
 import threading
@@ -87,6 +88,20 @@ def test_values_rules_and_failures(kind):
         check_values_and_rules(executor)
         check_timeouts(executor)
         assert executor.submit(abs, -1).result() == 1
+
+
+@pytest.mark.isolated(timeout=60)
+def test_a_profiler_runs_in_a_worker_whose_earlier_call_is_stuck():
+    def solve(x):
+        if x < 0:
+            time.sleep(600)
+        with cProfile.Profile():
+            return (lambda: 2 * x)()
+
+    with executor_of("processes", 1) as executor:
+        f = like_first(solve, executor=executor, timeout=2, catch=HostTimeout)
+        assert_same(f(X[2]), (np.float32(0), np.False_))
+        assert_same(f(X[1]), (np.float32(2), np.True_))
 
 
 def on_dask(folder):
