@@ -18,7 +18,6 @@ from placement._keys import Keyed, Same
 
 # What to read in place of some variables.
 Names = dict[Var, Atom]
-_SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 def primitive(
@@ -49,7 +48,7 @@ def walk(eqns: Iterable[JaxprEqn], platform: str | None = None) -> Iterator[Jaxp
             stack.pop()
             continue
         yield eqn
-        if _SCALARS.issuperset(map(type, eqn.params.values())):
+        if equations.SCALARS.issuperset(map(type, eqn.params.values())):
             continue
         if platform is None:
             inside = equations.subjaxprs(eqn)
@@ -240,6 +239,13 @@ def needs_x64(eqns: Iterable[JaxprEqn]) -> bool:
 
 def in_host_memory(aval: AbstractValue) -> bool:
     return tracing.is_array(aval) and aval.memory_space == jax.memory.Space.Host
+
+
+def transfers(sources: Sequence[Atom], results: Sequence[Atom], beside: JaxprEqn) -> list[JaxprEqn]:
+    """A transfer to each of `results` that is not the same as its source."""
+    pairs = zip(results, sources)
+    moved = {new: old for new, old in pairs if new is not old and isinstance(new, Var)}
+    return [equations.transfer(old, new, beside) for new, old in moved.items()]
 
 
 def on_device(atom: Atom) -> Var:

@@ -9,8 +9,10 @@ from typing import Any, TypeGuard
 import jax
 import jax.core
 import numpy as np
+from jax.extend.core import DebugInfo
 
-from placement._compat.tracing import PyTreeDef
+from placement._compat import tracing
+from placement._compat.tracing import Jaxpr, PyTreeDef
 from placement._keys import Same
 
 _BY_VALUE = (bool, int, float, complex, str, bytes)
@@ -142,3 +144,21 @@ def split(
     if unsorted:
         orders = tuple(_key_orders(pytree))
     return arrays, Skeleton(tree, tuple(leaves), slots, orders)
+
+
+def trace(
+    fun: Callable[..., Any],
+    arrays: Sequence[Any],
+    crosses: Callable[[Any], bool] = is_array,
+    info: DebugInfo = tracing.SEGMENT_INFO,
+) -> tuple[Jaxpr, Skeleton]:
+    """The jaxpr of `fun(*arrays)`, which may return any pytree, and that without its arrays."""
+    skeletons = []
+
+    def flat(*args: Any) -> list[Any]:
+        outs, skeleton = split(fun(*args), crosses)
+        skeletons.append(skeleton)
+        return outs
+
+    jaxpr = tracing.trace(flat, [jax.typeof(array) for array in arrays], info)
+    return jaxpr, skeletons[0]

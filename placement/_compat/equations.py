@@ -102,14 +102,15 @@ _BOUND_TO_DEVICE = frozenset({
 })
 # fmt: on
 
-_SCALARS = frozenset({type(None), bool, int, float, str})
+# The types of most parameters. They hold no jaxpr, and are quick to test for.
+SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 def subjaxprs(eqn: JaxprEqn) -> list[Jaxpr]:
     """Every jaxpr in the parameters of `eqn`."""
     found: list[Jaxpr] = []
     for value in eqn.params.values():
-        if type(value) in _SCALARS:
+        if type(value) in SCALARS:
             continue
         if isinstance(value, tuple):
             found += filter(tracing.is_jaxpr, value)

@@ -64,7 +64,7 @@ Traceback = Any
 T = TypeVar("T")
 
 _WIDE = frozenset(map(np.dtype, ("float64", "int64", "uint64", "complex128")))
-_SEGMENT = DebugInfo("placement", "segment", None, None)
+SEGMENT_INFO = DebugInfo("placement", "segment", None, None)
 
 
 def weakly_cached(cls: type[T]) -> type[T]:
@@ -90,7 +90,7 @@ def origin_of_enclosing_jit(arguments: int) -> DebugInfo:
     """How JAX describes the `jit` being traced, so that errors name the user's arguments."""
     frame = getattr(find_top_trace(()), "frame", None)
     if frame is None or _NAMES.missing:
-        return _SEGMENT
+        return SEGMENT_INFO
     info = frame.debug_info
     names = info.arg_names
     if not names or len(names) != arguments:
@@ -105,7 +105,7 @@ def build(
     *,
     consts: Mapping[Var, object] | None = None,
     like: Jaxpr | None = None,
-    info: DebugInfo = _SEGMENT,
+    info: DebugInfo = SEGMENT_INFO,
 ) -> Jaxpr:
     """A closed jaxpr, or an open one if `like` is open."""
     constvars = list(consts or ())
@@ -134,7 +134,9 @@ def with_eqns(
 
 
 def trace(
-    fun: Callable[..., Sequence[Any]], avals: Sequence[AbstractValue], info: DebugInfo = _SEGMENT
+    fun: Callable[..., Sequence[Any]],
+    avals: Sequence[AbstractValue],
+    info: DebugInfo = SEGMENT_INFO,
 ) -> Jaxpr:
     """Trace a function of flat lists. JAX's trace cache is bypassed, so nothing can be stale."""
     wrapped = linear_util.wrap_init(fun, debug_info=info)

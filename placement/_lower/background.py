@@ -20,7 +20,7 @@ from placement import _jaxprs
 from placement._compat import equations, lowering
 from placement._compat.tracing import Atom
 from placement._host.tickets import TICKET
-from placement._lower import repairs
+from placement._lower import operations
 from placement._lower.callback import CallbackPair, callback_p
 from placement._lower.compute_on import compute_on_p
 from placement._passes.ir import HostSegment, await_p, segment_p
@@ -192,7 +192,7 @@ def _lower_sample(ctx: lowering.Context, *args: ir.Value) -> lowering.Values:
 
 
 barrier_p = _jaxprs.primitive(
-    "barrier", lambda _, *args: repairs.behind_barrier(args), lambda *avals: avals
+    "barrier", lambda _, *args: operations.behind_barrier(args), lambda *avals: avals
 )
 _after_p = _jaxprs.primitive("after", _lower_after, lambda _, aval: [aval])
 _sample_p = _jaxprs.primitive("sample", _lower_sample, lambda *_: [ShapedArray((), np.bool_)])

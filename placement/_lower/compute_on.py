@@ -12,7 +12,7 @@ from placement._compat import context, equations, lowering, plugins, releases
 from placement._compat.lowering import Context, Values
 from placement._compat.tracing import Jaxpr, array_type, stored_type
 from placement._errors import PlacementError
-from placement._lower import copies, repairs, shardings
+from placement._lower import copies, operations, repairs, shardings
 from placement._passes.ir import HostSegment
 from placement._targets import capabilities, platforms
 from placement._targets.platforms import Platform
@@ -31,7 +31,7 @@ def _row_major(ctx: Context, value: ir.Value, aval: AbstractValue) -> ir.Value:
         return constrain(ctx, value, aval)
     # The compiler cannot flatten or gather a value in host memory, so the constraint goes on the
     # value before it is stored there.
-    store = repairs.move_that_made(value)
+    store = operations.move_that_made(value)
     if store is not None:
         with ir.InsertionPoint(store):
             store.operands[0] = constrain(ctx, store.operands[0], aval)
@@ -100,7 +100,7 @@ def _lower(
     if platform.miscompiles_host_code and len(outs) > 1 and any(map(_has_tuple, body.eqns[:-1])):
         # The compiler inlines regions and groups their operations again. If it puts the end of this
         # one into the next, a loop's tuple becomes a result, which the host's executor refuses.
-        outs = repairs.behind_barrier(outs)
+        outs = operations.behind_barrier(outs)
     return _in_their_memories(outs, segment, platform)
 
 

@@ -16,7 +16,7 @@ from placement import _jaxprs
 from placement._compat import context, effects, equations, lowering, tracing
 from placement._host import interrupts
 from placement._host.bodies import Step
-from placement._lower import repairs
+from placement._lower import operations
 from placement._passes.sharing import from_owners
 from placement._targets import platforms
 
@@ -43,8 +43,10 @@ def _lower_call(ctx: lowering.Context, *args: ir.Value, host: _HostCall) -> lowe
     # A GPU's compiler fuses a custom call with a slice that it reads, or an update that it writes,
     # and then aborts on the call's token. Barriers prevent that. Each result gets its own, because
     # the compiler warns about one barrier over all the results.
-    outs = lowering.emit_callback(ctx, host.fun, direct, repairs.behind_barrier(args), host.ordered)
-    return [repairs.behind_barrier([out])[0] for out in outs]
+    outs = lowering.emit_callback(
+        ctx, host.fun, direct, operations.behind_barrier(args), host.ordered
+    )
+    return [operations.behind_barrier([out])[0] for out in outs]
 
 
 _call_p = _jaxprs.primitive("call", _lower_call)

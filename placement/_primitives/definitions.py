@@ -110,16 +110,8 @@ def trace_body(
     fun: Callable[..., Any], arrays: Sequence[Any], origin: DebugInfo, params: dict[str, object]
 ) -> tuple[Jaxpr, _pytrees.Skeleton]:
     """The first half of `bind_traced`. Returns the body, and its result without the arrays."""
-    skeletons = []
-
-    def flat(*args: Any) -> list[Any]:
-        outs, skeleton = _pytrees.split(fun(*args))
-        skeletons.append(skeleton)
-        return outs
-
     with refusals.Explaining(params):
-        jaxpr = tracing.trace(flat, [jax.typeof(array) for array in arrays], origin)
-    return jaxpr, skeletons[0]
+        return _pytrees.trace(fun, arrays, info=origin)
 
 
 def bind_body(

@@ -38,15 +38,7 @@ _WITH_RULES = constructs.CUSTOM_JVP, equations.CUSTOM_VJP, equations.LINEAR_SOLV
 
 def traced(fun: Callable[..., Any], args: Values) -> tuple[Jaxpr, _pytrees.Skeleton]:
     """The jaxpr of `fun` on arrays, and the structure of its result. Numbers count as arrays."""
-    skeletons = []
-
-    def flat(*arrays: Any) -> list[Any]:
-        outs, skeleton = _pytrees.split(fun(*arrays), _is_numeric)
-        skeletons.append(skeleton)
-        return outs
-
-    jaxpr = tracing.trace(flat, [jax.typeof(arg) for arg in args])
-    return jaxpr, skeletons[0]
+    return _pytrees.trace(fun, args, _is_numeric)
 
 
 def _is_numeric(leaf: object) -> bool:

@@ -1,6 +1,7 @@
 """Moving whole the stacks in host memory that a scan cannot slice or fill step by step."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -55,10 +56,7 @@ def with_whole_stacks(
                 result[index] = _jaxprs.on_device(values[index])
         return result
 
-    def transfers(sources: Sequence[Atom], results: Sequence[Atom]) -> list[JaxprEqn]:
-        pairs = [(a, b) for a, b in zip(sources, results) if a is not b and isinstance(b, Var)]
-        return [equations.transfer(a, b, eqn) for a, b in pairs]
-
+    transfers = functools.partial(_jaxprs.transfers, beside=eqn)
     operands = moved(eqn.invars, eqn.invars, len(consts) + len(carry))
     inputs = moved(eqn.invars, body.invars, len(consts) + len(carry))
     results = moved(eqn.outvars, eqn.outvars, len(carry))

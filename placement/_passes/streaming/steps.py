@@ -68,10 +68,7 @@ def _on_device(branch: Block, cond: JaxprEqn, scope: Scope) -> Block:
 def _moves(
     sources: Sequence[Atom], results: Sequence[Atom], beside: JaxprEqn, scope: Scope
 ) -> list[Unit]:
-    """A transfer to each of `results` that is not the same as its source."""
-    pairs = zip(results, sources)
-    moved = {new: old for new, old in pairs if new is not old and isinstance(new, Var)}
-    return [Unit((equations.transfer(old, new, beside),), scope) for new, old in moved.items()]
+    return [Unit((eqn,), scope) for eqn in _jaxprs.transfers(sources, results, beside)]
 
 
 def _opened(block: Block) -> Block:
