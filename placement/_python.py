@@ -100,6 +100,7 @@ def _marked(
     lacking = sites.lacking(body)
     if lacking:
         raise PlacementError(user_fun.problem(lacking))
+    sites.prepare(body)
     returns = Returns(user_fun, body, options.returns)
 
     def marked(*args: Any, **kwargs: Any) -> Any:

@@ -90,6 +90,8 @@ class Site(abc.ABC):
         self.width = width
         self.seats: dict[tuple[int, int], _Run] = {}
         self.waiting: set[_Run] = set()
+        # The runs that have work and no seat, longest first, each with its section.
+        self.line: dict[_Run, int] = {}
         # By the name of a routine, how long its latest calls took.
         self.seconds: dict[str, float] = {}
         # What it costs to send a chunk and to get its results.
@@ -111,6 +113,7 @@ class Site(abc.ABC):
             self.waiting.add(run)
             run.finish()
         finally:
+            self.line.pop(run, None)
             self.waiting.discard(run)
             run.abandon()
 
@@ -197,7 +200,7 @@ class _Run:
             first = self._peek()
             if first is None:
                 return
-            if seat in self._sent or self._site.seats.setdefault(seat, self) is not self:
+            if seat in self._sent or not self._takes(seat):
                 continue
             budget = min(max(_USEFUL_RATIO * self._site.overhead, _LEAST_SECONDS), _MOST_SECONDS)
             items = self._take(self._size(first, budget))
@@ -206,6 +209,19 @@ class _Run:
             )
             since = time.monotonic()
             self._sent[seat] = _Sent(self._site.launch(chunk), items, since)
+
+    def _takes(self, seat: tuple[int, int]) -> bool:
+        """Take `seat` if it is free and nobody has waited longer, or a long batch would keep it."""
+        site = self._site
+        section, _ = seat
+        line = [run for run, its_section in site.line.copy().items() if its_section == section]
+        is_next = not line or line[0] is self
+        if is_next and site.seats.setdefault(seat, self) is self:
+            site.line.pop(self, None)
+            return True
+        if not self._sent:
+            site.line.setdefault(self, section)
+        return False
 
     def _leave(self, seat: tuple[int, int]) -> None:
         self._sent.pop(seat, None)

@@ -8,7 +8,6 @@ import ctypes
 import functools
 import itertools
 import math
-import operator
 import os
 import queue
 import sys
@@ -26,6 +25,8 @@ T = TypeVar("T")
 # The longest that a wait goes without running Python code. Only then can an exception that was
 # sent to the waiting thread, or a signal that another thread took, be raised in it.
 _WAKE_SECONDS = 0.1
+# How long a stopped job gets to end, before it is stopped again or the process exits without it.
+_ENDING_SECONDS = 1.0
 # XLA's own threads have this much, and LAPACK needs it.
 _LEAST_STACK = 8 << 20
 # Stands for a stack without a limit. Only the pages that are used take memory.
@@ -61,6 +62,7 @@ class Job:
     is_finished = False
     _finished: "queue.SimpleQueue[None]"
     _awaited_by: int | None = None
+    _stops_again_at = math.inf
     _value: Any = None
     _error: BaseException | None = None
 
@@ -122,11 +124,16 @@ class Job:
         """Raise `error` in this job when it next runs Python code, unless it has ended."""
         if self.is_finished or (self.is_stopped and error is Stopped):
             return  # A second `Stopped` would only cut its cleaning up short.
+        self._send(error)
+
+    def _send(self, error: type[BaseException]) -> None:
         threads = map(ctypes.c_ulong, filter(None, map(running.get, [self])))
         errors = itertools.repeat(ctypes.py_object(error))
         sending = map(ctypes.pythonapi.PyThreadState_SetAsyncExc, threads, errors)
+        if error is Stopped:  # A body may catch Ctrl-C, and go on.
+            self._stops_again_at = time.monotonic() + _ENDING_SECONDS
         self.is_stopped = True
-        if sys.version_info < (3, 12) and self in running:
+        if self in running:
             _notices_of_stops().put(None)
         # This line runs no Python code and keeps the GIL. So the job cannot end between the look
         # at its thread and the sending, and the exception never reaches other work on that thread.
@@ -158,27 +165,41 @@ def _notices_of_stops() -> "queue.SimpleQueue[None]":
     notices: queue.SimpleQueue[None] = queue.SimpleQueue()
     with contextlib.suppress(RuntimeError):
         # Unlike `threading`, this is safe from Ctrl-C, and no debugger traces the new thread.
-        _thread.start_new_thread(_keep_profilers_running, (notices,))
+        _thread.start_new_thread(_follow_stops, (notices,))
     return notices
 
 
-def _keep_profilers_running(notices: "queue.SimpleQueue[None]") -> None:
-    """Python 3.11 has one flag for all threads that says that an exception has been sent.
+def _follow_stops(notices: "queue.SimpleQueue[None]") -> None:
+    """Look after the jobs that have been stopped, for as long as any of them is running.
 
-    While it is set, a thread under a profiler or debugger spins at its next function call. A job
-    that is stuck in C code may never take its exception, so this thread takes one of its own, which
-    clears the flag. The job's thread sets the flag again whenever it gets the GIL.
+    Python 3.11 has one flag for all threads that says that an exception has been sent. While it is
+    set, a thread under a profiler or debugger spins at its next function call. A job that is stuck
+    in C code may never take its exception, so this thread takes one of its own, which clears the
+    flag. The job's thread sets the flag again whenever it gets the GIL.
     """
     this_thread = ctypes.c_ulong(threading.get_ident())
-    is_stopped = operator.attrgetter("is_stopped")
     while True:
         notices.get()
-        while any(map(is_stopped, running.copy())):
+        while _is_any_still_stopping():
             time.sleep(_WAKE_SECONDS)
-            try:  # noqa: SIM105  (`suppress` is a function call, at which this thread could spin.)
+            _stop_again()
+            with contextlib.suppress(Stopped):
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(this_thread, ctypes.py_object(Stopped))
-            except Stopped:
-                pass
+
+
+def _is_any_still_stopping() -> bool:
+    return any(job.is_stopped for job in running.copy())
+
+
+def _stop_again() -> None:
+    """Python drops an exception that lands in a finalizer, or in JAX's hook for garbage."""
+    now = time.monotonic()
+    handled = sys._current_exceptions()
+    for job, thread in running.copy().items():
+        # Python 3.11 has a triple for each thread.
+        is_cleaning_up = handled.get(thread) not in (None, (None, None, None))
+        if now > job._stops_again_at and not is_cleaning_up and not job.is_finished:
+            job._send(Stopped)
 
 
 def running_without_worker() -> list[Job]:
@@ -378,6 +399,10 @@ def _forget_other_threads() -> None:
 def _retire_all() -> None:
     for pool in list(_pools):
         pool.retire()
+    # A thread that returns from C++ code while Python is ending aborts the process.
+    deadline = time.monotonic() + _ENDING_SECONDS
+    while _is_any_still_stopping() and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 after_fork(_forget_other_threads)

@@ -36,6 +36,8 @@ _WITHOUT_ACCELERATORS = {
     "CUDA_VISIBLE_DEVICES": "",
     "HIP_VISIBLE_DEVICES": "-1",
 }
+# A thread of Pebble's may have waited for a worker, and be about to note its exit code.
+_REAPING_SECONDS = 0.1
 _STAMP = struct.Struct(serving.STAMP)
 _every = weakref.WeakSet["_Worker"]()
 
@@ -56,12 +58,15 @@ class _Worker:
 
     Attributes:
         has_answered: Whether it has finished a chunk, and so has the function.
+        has_failed_to_start: Whether it has died before its first call.
+        is_second_try: Whether it replaces such a worker.
         is_busy: Whether it has a chunk whose results have not been taken.
         position: That of the latest call in its chunk, or -1 before the first.
         since: When that call started, or infinity if none is running.
     """
 
     has_answered = False
+    has_failed_to_start = False
     is_busy = False
     position = -1
     since = math.inf
@@ -69,7 +74,8 @@ class _Worker:
     _guard: "subprocess.Popen[bytes] | None" = None
     _is_closed = False
 
-    def __init__(self) -> None:
+    def __init__(self, is_second_try: bool) -> None:
+        self.is_second_try = is_second_try
         self._context = _Context()
         self._progress, self._worker_end = self._context.Pipe(duplex=False)
         os.set_blocking(self._progress.fileno(), False)
@@ -95,9 +101,14 @@ class _Worker:
         return self._context.processes[0].exitcode
 
     @property
+    def is_dead(self) -> bool:
+        """It gets no exit code if `SIGCHLD` is ignored, or if other code has waited for it."""
+        return self.exit_code is not None or self._process is None or not self._process.is_running()
+
+    @property
     def is_fit(self) -> bool:
         is_idle = self.has_answered and not self.is_busy and not self._is_closed
-        return is_idle and self._pool.active and self.exit_code is None
+        return is_idle and self._pool.active and not self.is_dead
 
     def read_progress(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -153,6 +164,12 @@ class ProcessSite(Site):
             raise chunk.body.error(
                 "is called after its workers were ended at exit. Call it sooner."
             )
+        if multiprocessing.current_process().daemon:
+            raise chunk.body.error(
+                "has `processes=`, but is called in a daemonic process, such as a worker of "
+                "`multiprocessing.Pool`, which Python allows no children. Use a "
+                "`concurrent.futures.ProcessPoolExecutor` in place of that pool."
+            )
         worker = self._workers.get(chunk.seat)
         if worker is not None and worker.is_fit:
             parcel = self._sender.parcel(chunk, with_functions=False, abandons=False)
@@ -162,7 +179,8 @@ class ProcessSite(Site):
         if worker is not None:
             worker.close()
         parcel = self._sender.parcel(chunk, with_functions=True, abandons=False)
-        worker = self._workers[chunk.seat] = _Worker()
+        is_second_try = worker is not None and worker.has_failed_to_start
+        worker = self._workers[chunk.seat] = _Worker(is_second_try)
         return _OnWorker(worker, chunk, parcel)
 
 
@@ -180,12 +198,12 @@ class _OnWorker(Flight):
     def poll(self) -> Landing | None:
         worker, body = self._worker, self._chunk.body
         # The worker has written all its stamps by the time that either of these is true.
-        exit_code, is_done = worker.exit_code, self._future.done()
+        is_dead, is_done = worker.is_dead, self._future.done()
         worker.read_progress()
         if is_done and self._future.exception() is None:
             worker.has_answered, worker.is_busy = True, False
             return parcels.landing_of(self._chunk, self._future.result())
-        if is_done or exit_code is not None:
+        if is_done or is_dead:
             return self._after_death()
         if time.monotonic() > worker.since + (body.timeout or math.inf):
             worker.close()
@@ -198,12 +216,20 @@ class _OnWorker(Flight):
 
     def _after_death(self) -> Landing:
         worker = self._worker
-        exit_code = worker.exit_code
+        if worker.exit_code is None:
+            time.sleep(_REAPING_SECONDS)
+        exit_code, is_done = worker.exit_code, self._future.done()
         worker.close()
         if worker.position < 0 and worker.has_answered:
             return Landing()  # It died between two chunks, and no call was running.
-        if exit_code is None:
+        if worker.position < 0 and not worker.is_second_try:
+            # Until it has a session of its own, a terminal's Ctrl-C kills it. No call is at fault.
+            worker.has_failed_to_start = True
+            return Landing()
+        if exit_code is None and is_done:
             how = f"was lost ({self._future.exception()!r})"
+        elif exit_code is None:
+            how = "ended with an unknown status"
         elif exit_code < 0:
             how = f"was killed by {_name_of_signal(-exit_code)}"
         else:

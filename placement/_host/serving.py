@@ -4,12 +4,14 @@ These functions are sent by value, and use nothing else of this package. So a wo
 only if the body does, and it starts in a fraction of the time.
 """
 
+import _thread
 import contextlib
 import copy
 import ctypes
 import importlib
 import io
 import math
+import multiprocessing
 import os
 import pickle
 import signal
@@ -76,6 +78,11 @@ def start_worker(progress: Any) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # Pebble ignores SIGINT, which the programs that the body starts would inherit.
     signal.signal(signal.SIGINT, lambda *_: None)
+    # A pool that the body spawns would tell its own workers to use loky's method, which they lack.
+    multiprocessing.set_start_method(None, force=True)
+    # What a body prints just before it crashes or is killed must not be left in a buffer.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
     _state()["progress"] = progress
 
 
@@ -236,19 +243,21 @@ def _bounded(perform: Callable[[], Report], timeout: float) -> Report:
     if done or frame is None:
         return done[0]
     stack = "".join(traceback.format_stack(frame))
-    _stop(thread)
+    _thread.start_new_thread(_stop, (thread,))
     return "timeout", timeout, f"It was at:\n{stack}"
 
 
 def _stop(thread: threading.Thread) -> None:
-    """End `thread` when it next runs Python code.
-
-    This thread then takes an exception of its own. `jobs._keep_profilers_running` says why.
-    """
+    """End `thread` when it next runs Python code. `jobs._follow_stops` explains these steps."""
     send = ctypes.pythonapi.PyThreadState_SetAsyncExc
-    with contextlib.suppress(TimeoutError):
-        send(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
-        send(ctypes.c_ulong(threading.get_ident()), ctypes.py_object(TimeoutError))
+    identifier = thread.ident or 0
+    while thread.is_alive():
+        is_cleaning_up = sys._current_exceptions().get(identifier) not in (None, (None, None, None))
+        with contextlib.suppress(TimeoutError):
+            if not is_cleaning_up:
+                send(ctypes.c_ulong(identifier), ctypes.py_object(SystemExit))
+            send(ctypes.c_ulong(threading.get_ident()), ctypes.py_object(TimeoutError))
+        thread.join(1)
 
 
 def _dumps(value: object) -> bytes | None:

@@ -44,6 +44,12 @@ def lacking(body: Body) -> str:
     )
 
 
+def prepare(body: Body) -> None:
+    """Import what `body` needs. Once the main thread has ended, Python refuses to import pools."""
+    if body.processes is not None:
+        importlib.import_module("placement._host.processes")
+
+
 def of(body: Body) -> Site:
     site = _sites.get(body)
     if site is None:

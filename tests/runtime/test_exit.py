@@ -60,6 +60,28 @@ except placement.HostTimeout:
     assert run_script(PRELUDE + script, timeout=60).stdout == "gave up\n"
 
 
+@pytest.mark.slow
+def test_the_exit_waits_for_a_timed_out_body_to_leave_its_c_code():
+    script = """
+import numpy as np, scipy.fft
+signals = np.ones((3001, 8))
+
+def transform():
+    try:
+        while True:
+            scipy.fft.fft(signals, axis=0)
+    finally:
+        time.sleep(0.3)
+        print("left")
+
+try:
+    placement.jit(on_host.effect(transform, timeout=1))()
+except placement.HostTimeout:
+    pass
+"""
+    assert run_script(PRELUDE + script, timeout=60).stdout == "left\n"
+
+
 def test_a_body_that_left_thread_local_state_on_a_worker_keeps_the_exit_clean():
     script = """
 import scipy.sparse, scipy.sparse.linalg

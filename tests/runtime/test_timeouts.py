@@ -1,5 +1,6 @@
 """Bodies that take too long: `timeout=`, and the warning without one."""
 
+import contextlib
 import cProfile
 import os
 import threading
@@ -65,6 +66,26 @@ def test_a_timed_out_python_loop_is_stopped():
     with pytest.raises(HostTimeout):
         placement.jit(like_first(spin, timeout=2))(1.0)
     assert stopped.wait(30)
+
+
+@pytest.mark.isolated(timeout=60)
+def test_a_body_that_loses_its_stop_gets_another_and_may_then_take_long_to_clean_up():
+    cleaned_up = threading.Event()
+
+    def stubborn(x):
+        with contextlib.suppress(BaseException):
+            while True:
+                time.sleep(0.01)
+        try:
+            while True:
+                time.sleep(0.01)
+        finally:
+            time.sleep(1.5)
+            cleaned_up.set()
+
+    with pytest.raises(HostTimeout):
+        like_first(stubborn, timeout=0.5)(jnp.float32(1))
+    assert cleaned_up.wait(30)
 
 
 @pytest.mark.isolated(timeout=60)

@@ -1,6 +1,7 @@
 """`executor=`. Bodies are local functions, so that their workers need not import this module."""
 
 import concurrent.futures
+import contextlib
 import cProfile
 import os
 import signal
@@ -102,6 +103,30 @@ def test_a_profiler_runs_in_a_worker_whose_earlier_call_is_stuck():
         f = like_first(solve, executor=executor, timeout=2, catch=HostTimeout)
         assert_same(f(X[2]), (np.float32(0), np.False_))
         assert_same(f(X[1]), (np.float32(2), np.True_))
+
+
+@pytest.mark.slow
+@pytest.mark.isolated
+def test_a_call_in_a_worker_that_loses_its_stop_gets_another(tmp_path):
+    ended = tmp_path / "ended"
+
+    def stubborn(x):
+        with contextlib.suppress(BaseException):
+            while True:
+                time.sleep(0.01)
+        try:
+            while True:
+                time.sleep(0.01)
+        finally:
+            ended.touch()
+
+    with executor_of("processes", 1) as executor:
+        with pytest.raises(HostTimeout):
+            like_first(stubborn, executor=executor, timeout=0.5)(X)
+        deadline = time.monotonic() + 30
+        while not ended.exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+    assert ended.exists()
 
 
 def on_dask(folder):

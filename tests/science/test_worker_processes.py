@@ -2,12 +2,14 @@
 
 import ctypes
 import dataclasses
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -433,3 +435,97 @@ def test_a_program_that_is_pending_at_exit_still_has_its_workers():
         f(slow(jnp.eye(4))), placement.wait(), f(slow(jnp.eye(900)))
     """
     assert run_script(script).stdout.split() == ["2.0", "2.0"]
+
+
+@pytest.mark.slow
+def test_workers_can_first_be_needed_after_the_script_has_ended():
+    script = """
+        import threading, placement
+        double = placement.on_host.python(lambda x: 2 * x, returns=float, processes=1)
+
+        def late():
+            threading.main_thread().join()
+            print(double(1.0))
+
+        threading.Thread(target=late).start()
+    """
+    assert run_script(script).stdout.split() == ["2.0"]
+
+
+@pytest.mark.slow
+def test_a_crash_is_noticed_without_an_exit_code_and_its_last_words_are_kept():
+    script = """
+        import os, signal, placement
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+
+        @placement.on_host.python(returns=float, processes=1, catch=placement.WorkerDied)
+        def solve(x):
+            if x < 0:
+                print("crashing")
+                os._exit(1)
+            return x
+
+        print(*solve(-1.0), *solve(2.0))
+    """
+    done = run_script(script, timeout=60, env={"PYTHONUNBUFFERED": None})
+    assert done.stdout.split() == ["crashing", "0.0", "False", "2.0", "True"]
+
+
+@pytest.mark.isolated
+@pytest.mark.slow
+def test_a_body_may_spawn_a_pool_of_its_own():
+    def solve(x):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            return pool.apply(abs, [float(x)])
+
+    assert on_host.python(solve, returns=float, processes=1, timeout=30)(-1.0) == 1
+
+
+@pytest.mark.isolated
+@pytest.mark.slow
+def test_a_worker_that_dies_as_it_starts_is_tried_once_more(tmp_path):
+    def dying(times):
+        class DiesAsItLoads:
+            def __reduce__(self):
+                return die_unless_done, ()
+
+        def die_unless_done():
+            with open(tmp_path / str(times), "a") as starts:
+                starts.write("x")
+                is_done = starts.tell() > times
+            if not is_done:
+                os._exit(3)
+
+        held = DiesAsItLoads()
+        return like_first(lambda x: held or x, processes=1)
+
+    assert_same(dying(1)(X), X)
+    with pytest.raises(WorkerDied, match="exit status 3 as it started"):
+        dying(2)(X)
+
+
+@pytest.mark.isolated
+def test_a_daemonic_process_is_told_why_it_can_have_no_workers():
+    with mock.patch.dict(multiprocessing.current_process()._config, daemon=True):
+        f = like_first(np.sin, processes=1)
+        with pytest.raises(PlacementError, match=r"`sin`.*daemonic.*ProcessPoolExecutor"):
+            f(X)
+
+
+@pytest.mark.isolated
+def test_a_long_batch_lets_the_call_of_another_thread_have_a_turn(tmp_path):
+    def solve(x):
+        (tmp_path / str(x)).touch()
+        if not (tmp_path / "-1.0").exists():
+            time.sleep(0.05)
+        return x
+
+    f = like_first(solve, processes=1)
+    f(X[0])
+    batch = threading.Thread(target=jax.vmap(f), args=[np.arange(400, dtype=np.float32)])
+    batch.start()
+    while not (tmp_path / "0.0").exists():
+        time.sleep(0.01)
+    assert f(np.float32(-1)) == -1
+    batch.join()
+    assert (tmp_path / "-1.0").stat().st_mtime <= (tmp_path / "300.0").stat().st_mtime
