@@ -157,8 +157,11 @@ def with_test_in_body(
         going, _ = state
         return going.any()
 
-    start = jax.numpy.asarray(test(carry)), carry
-    return any_going, step, start
+    going = jax.numpy.asarray(test(carry))
+    if going.ndim:
+        # In a `shard_map`, each step makes the carry differ between shards wherever the test does.
+        carry = [tracing.vary_alike([going, x])[1] for x in carry]
+    return any_going, step, (going, carry)
 
 
 def with_constants(

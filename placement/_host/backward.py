@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -37,8 +37,12 @@ class Backward:
         self._operands = operands
         self._count = len(call.in_types)
         self._entries: dict[int, pullbacks.Entry] = {}
+        # By `n`, the key under which a pullback that was not found is stored.
+        self._new_keys: dict[int, Hashable] = {}
         if call.handle:
             self._entries = store.take(operands[self._count])
+            self._kind = pullbacks.kind_of(call)
+            self._sums = pullbacks.checksums(call, self._kind, operands[: self._count])
         self.numbers = batch.numbers(chosen)
         self.collector = collector
         self._places = list(batch.places())
@@ -65,10 +69,10 @@ class Backward:
                 self.collector.put(first + number, at, pull(pullback, *self._cotangents(at)))
 
         def run_one(n: int, at: Index) -> None:
-            pullback = self._stored(at)
+            pullback = self._stored(n)
             if pullback is None:
-                outputs, pullback = vjp(*self._batch.pick(self._operands, range(self._count), at))
-                self._keep(at, outputs, pullback)
+                outputs, pullback = vjp(*self._primals(at))
+                self._keep(n, outputs, pullback)
             loop = functools.partial(inner_loop, pullback, self._starts[n])
             runner.spread(loop, self._within(at), self._starts[n + 1] - self._starts[n])
 
@@ -84,14 +88,14 @@ class Backward:
     def rows(self) -> Iterator[Row]:
         """The rows for `Routines.pulls`."""
         primals = self._batch.rows(self._operands[: self._count], self.numbers, may_share=True)
-        for at, row in zip(self._places, primals):
-            yield self._stored(at), list(map(self._cotangents, self._within(at))), *row
+        for n, (at, row) in enumerate(zip(self._places, primals)):
+            yield self._stored(n), list(map(self._cotangents, self._within(at))), *row
 
     def put(self, n: int, pulled: Pulled) -> None:
         outputs, pullback, found = pulled
         place = self._places[n]
         if outputs is not None:
-            self._keep(place, outputs, pullback)
+            self._keep(n, outputs, pullback)
         for number, (at, cotangents) in enumerate(zip(self._within(place), found)):
             self.collector.put(self._starts[n] + number, at, cotangents)
 
@@ -101,6 +105,9 @@ class Backward:
             return places
         return filter(self._chosen.__getitem__, places)
 
+    def _primals(self, at: Index) -> Arrays:
+        return self._batch.pick(self._operands, range(self._count), at)
+
     def _cotangents(self, at: Index) -> Arrays:
         first = self._count + self._call.handle
         return self._batch.pick(self._operands, range(first, len(self._operands)), at)
@@ -109,24 +116,33 @@ class Backward:
         (handle,) = self._batch.pick(self._operands, [self._count], at)
         return handle
 
-    def _stored(self, at: Index) -> Pullback | None:
-        if not self._call.handle:
+    def _stored(self, n: int) -> Pullback | None:
+        if not self._call.handle or sites.is_pickled(self._call.body):
             return None
+        at = self._places[n]
         handle = self._handle(at)
-        return self._entries.get(pullbacks.serial_of(handle), {}).get(pullbacks.key_of(handle))
+        entry = self._entries.get(pullbacks.serial_of(handle), {})
+        pullback = entry.get(pullbacks.key_of(self._kind, handle))
+        if pullback is not None:
+            return pullback
+        self._new_keys[n] = pullbacks.key_of_rebuilt(self._kind, handle, self._primals(at))
+        return entry.get(self._new_keys[n])
 
-    def _keep(self, at: Index, outputs: Arrays, pullback: Pullback | None) -> None:
+    def _keep(self, n: int, outputs: Arrays, pullback: Pullback | None) -> None:
         """Check a pullback that has been rebuilt, and store it if it is in this process."""
         if not self._call.handle:
             return
+        at = self._places[n]
         handle = self._handle(at)
-        _require_same_outputs(self._call, handle, outputs)
+        _require_same_outputs(self._call, handle, self._batch.of_primals(self._sums, at), outputs)
         if pullback is not None:
-            self._entries.get(pullbacks.serial_of(handle), {})[pullbacks.key_of(handle)] = pullback
+            self._entries.get(pullbacks.serial_of(handle), {})[self._new_keys[n]] = pullback
 
 
-def _require_same_outputs(call: Call, handle: np.ndarray, outputs: Sequence[np.ndarray]) -> None:
-    if pullbacks.matches(handle, [outputs[i] for i in call.inexact_outputs]):
+def _require_same_outputs(
+    call: Call, handle: np.ndarray, sums: np.ndarray, outputs: Sequence[np.ndarray]
+) -> None:
+    if pullbacks.matches(handle, sums, [outputs[i] for i in call.inexact_outputs]):
         return
     reason = f"It has `pullbacks={call.body.pullbacks}`"
     fix = "make it a function of its arguments by passing in its random seed"

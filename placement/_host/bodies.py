@@ -268,7 +268,7 @@ class Call:
         if self.kind == "value":
             if not self.handle:
                 return self.out_types
-            words = 3 + 2 * len(self.inexact_outputs)  # `pullbacks.py` describes the layout.
+            words = 4 + 2 * len(self.inexact_outputs)  # `pullbacks.py` describes the layout.
             return (*self.out_types, Type((words,), np.uint32))
         if self.kind == "cotangent":
             return tuple(self.in_types[i] for i in self.active_in)

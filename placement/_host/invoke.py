@@ -186,6 +186,7 @@ class _Steps:
             return functools.partial(self._over_batch, vjp, finish=lambda _, found: found[0])
         store = pullbacks.store_of(call.body)
         inexact = call.inexact_outputs
+        kind = pullbacks.kind_of(call)
 
         def run(chosen: Chosen, operands: Arrays) -> tuple[np.ndarray, ...]:
             serial = pullbacks.new_serial()
@@ -196,10 +197,12 @@ class _Steps:
                 digested = [outputs[i] for i in inexact]
                 handle = pullbacks.handle_of(serial, number, digested, self._batch.shape)
                 if pullback is not None:
-                    entry[pullbacks.key_of(handle)] = pullback
+                    entry[pullbacks.key_of(kind, handle)] = pullback
                 return *outputs, handle
 
+            sums = pullbacks.checksums(call, kind, operands)  # The body may change its operands.
             results = self._over_batch(vjp, chosen, operands, finish)
+            pullbacks.sign(results[-1], sums)
             store.keep(serial, entry)
             self._crossing.runtime.note_saved(store, serial)
             return results

@@ -156,9 +156,10 @@ class Dense:
         if any(primals[i].dtype == np.float64 for i in self._call.active_in):
             like = stencils.widened(like)
         for unit in self._basis(like):
-            yield unit
+            parts = [unit]  # Both are made first, since a pullback may change its cotangent.
             if len(self._parts) > 1:
-                yield [1j * x if x.dtype.kind == "c" else x * 0 for x in unit]
+                parts.append([1j * x if x.dtype.kind == "c" else x * 0 for x in unit])
+            yield from parts
 
     def _blocks_from_rows(self, rows: Sequence[Arrays]) -> Arrays:
         call, batch = self._call, self._batch

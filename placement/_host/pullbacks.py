@@ -7,7 +7,12 @@ The program gets a *handle* for each: a row of 32-bit words.
 | 0 | this process. JAX may also pass a row of zeros, for a branch that was not taken |
 | 1 | the serial number of the call. A whole batch is one call |
 | 2 | the place in that batch |
+| 3 | a checksum of the call's arguments |
 | two for each inexact output | a digest of the output, which a rebuilt pullback must match |
+
+The branches of a `cond` share their residuals. Under `vmap` all branches run, so a backward call
+can be given the handle of another call, whose results JAX then discards. Such a row must not fail
+that call, and must not get its pullback stored for the other.
 """
 
 import collections
@@ -16,6 +21,7 @@ import math
 import secrets
 import threading
 import weakref
+import zlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -24,7 +30,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from placement._host.bodies import Body
+from placement._host.bodies import Body, Call
 
 # The pullbacks of one call, by `key_of` their handles.
 Entry = dict[Hashable, Callable[..., Any]]
@@ -32,6 +38,11 @@ Entry = dict[Hashable, Callable[..., Any]]
 _PROCESS = 1 + secrets.randbelow(2**32 - 1)
 _serials = itertools.count()
 _WEIGHTS = np.random.default_rng(0).uniform(1, 2, 1021) * (-1) ** np.arange(1021)
+_CHECKSUM = 3
+# A checksum reads about this many values of an argument, so that its cost does not grow with that.
+_SAMPLES = 32
+# Enough for twice as many values of 16 bytes each.
+_FACTORS = np.random.default_rng(0).integers(2**32, size=32 * _SAMPLES, dtype=np.uint32) | 1
 # Relative to an output's norm, how far a second run may differ beyond the rounding of its type.
 _TOLERANCE = 1e-5
 
@@ -115,21 +126,52 @@ def new_serial() -> int:
 def handle_of(
     serial: int, first: int, outputs: Sequence[np.ndarray], batch: tuple[int, ...]
 ) -> Any:
-    """The handle of a pullback, with one row for each element of a vectorized `batch`."""
+    """The handle of a pullback, with one row for each element of a vectorized `batch`.
+
+    It still needs `sign`.
+    """
     count = math.prod(batch)
-    handle = np.empty((count, 3 + 2 * len(outputs)), np.uint32)
+    handle = np.empty((count, 4 + 2 * len(outputs)), np.uint32)
     handle[:, :2] = _PROCESS, serial
     handle[:, 2] = range(first, first + count)
     if count:
         for i, output in enumerate(outputs):
             digests = _digest(_finite(output.reshape(count, -1)))
-            handle[:, 3 + 2 * i : 5 + 2 * i] = digests[:, None].view("u4")
+            handle[:, 4 + 2 * i : 6 + 2 * i] = digests[:, None].view("u4")
     return handle.reshape(*batch, handle.shape[1])
 
 
-def key_of(handle: np.ndarray) -> Hashable:
+def kind_of(call: Call) -> int:
+    """A number that a call shares with its derivatives, and with no call of other types."""
+    return hash((call.body, call.arguments, call.in_types)) % 2**32
+
+
+def checksums(call: Call, kind: int, primals: Sequence[np.ndarray]) -> np.ndarray:
+    """A checksum for each element, in an array that broadcasts to the shape of the batch."""
+    total = np.full((1,) * len(call.batch) + (1,), kind, np.uint32)
+    for i, primal in enumerate(primals):
+        if not primal.nbytes:
+            continue
+        rows = primal.reshape(*[axis.size if axis.mapped[i] else 1 for axis in call.batch], -1)
+        sample = np.ascontiguousarray(rows[..., :: max(rows.shape[-1] // _SAMPLES, 1)])
+        raw = sample.view(np.uint8)
+        total = total * _FACTORS[0] + raw @ _FACTORS[: raw.shape[-1], None]
+    return total[..., 0]
+
+
+def sign(handles: np.ndarray, sums: np.ndarray) -> None:
+    """Write the `checksums` of a batch into its handles."""
+    handles[..., _CHECKSUM] = sums
+
+
+def key_of(kind: int, handle: np.ndarray) -> Hashable:
     # The handle of a vectorized call matches no pullback once it is sliced or reordered.
-    return handle.shape, handle.tobytes()
+    return kind, handle.shape, handle[..., :_CHECKSUM].tobytes()
+
+
+def key_of_rebuilt(kind: int, handle: np.ndarray, primals: Sequence[np.ndarray]) -> Hashable:
+    """The handle may be that of another call, so this key also depends on all of `primals`."""
+    return key_of(kind, handle), *(zlib.crc32(primal.tobytes()) for primal in primals)
 
 
 def serial_of(handle: np.ndarray) -> int:
@@ -167,13 +209,16 @@ def _digest(rows: np.ndarray) -> np.ndarray:
         return total.real + math.sqrt(2) * total.imag
 
 
-def matches(handle: np.ndarray, outputs: Sequence[np.ndarray]) -> bool:
-    """Whether `outputs` are, up to rounding, those for which `handle` was made."""
+def matches(handle: np.ndarray, sums: np.ndarray, outputs: Sequence[np.ndarray]) -> bool:
+    """Whether `outputs` are, up to rounding, those for which `handle` was made.
+
+    Rows that were not made for arguments with the checksums `sums` are passed over.
+    """
     rows = handle.reshape(-1, handle.shape[-1])
     if not len(rows):
         return True
-    ours = rows[:, 0] == _PROCESS
-    digests = rows[:, 3:].copy().view(np.float64)
+    ours = (rows[:, 0] == _PROCESS) & (rows[:, _CHECKSUM] == sums.ravel())
+    digests = rows[:, 4:].copy().view(np.float64)
     for before, output in zip(digests.T, outputs):
         values = _finite(output.reshape(len(rows), -1))
         with np.errstate(all="ignore"):
@@ -231,5 +276,5 @@ def _serials_on_devices(array: jax.Array) -> set[int]:
 
 
 def _may_be_handles(array: jax.Array) -> bool:
-    is_rows = array.dtype == np.uint32 and array.ndim > 0 and array.shape[-1] >= 5
-    return is_rows and array.shape[-1] % 2 == 1
+    is_rows = array.dtype == np.uint32 and array.ndim > 0 and array.shape[-1] >= 6
+    return is_rows and array.shape[-1] % 2 == 0

@@ -17,15 +17,25 @@ Put = Callable[[int, Any], None]
 
 
 class Round(NamedTuple):
-    """The first fields of a `Work`."""
+    """The first fields of a `Work`. With `excuse`, a failure calls that and is dropped."""
 
     routine: Routine
     rows: Iterable[Row]
     size: int
     put: Put
+    excuse: Callable[[], None] | None = None
 
 
 Rounds = Generator[Round, None, T]
+
+
+def if_possible(rounds: Rounds[None]) -> Rounds[None]:
+    """Calls that the result does not need. They end at their first failure, which is dropped."""
+    failures: list[None] = []
+    for one in rounds:
+        yield one._replace(excuse=lambda: failures.append(None))
+        if failures:
+            return
 
 
 def run_together(
@@ -37,8 +47,11 @@ def run_together(
     """Run `elements` to their ends. `put` gets the result of each, or `fail` its first failure."""
     works: dict[int, Work] = {}
 
-    def end(number: int, _: int, error: BaseException) -> None:
-        if elements.pop(number, None) is not None:
+    def end(number: int, excuse: Callable[[], None] | None, _: int, error: BaseException) -> None:
+        if excuse is not None and isinstance(error, Exception):
+            excuse()
+            works[number].is_over = True
+        elif elements.pop(number, None) is not None:
             fail(number, error)
             works[number].is_over = True
 
@@ -46,7 +59,9 @@ def run_together(
         works.clear()
         for number, rounds in list(elements.items()):
             try:
-                works[number] = Work(*next(rounds), functools.partial(end, number))
+                routine, rows, size, keep, excuse = next(rounds)
+                failed = functools.partial(end, number, excuse)
+                works[number] = Work(routine, rows, size, keep, failed)
             except StopIteration as finished:
                 del elements[number]
                 put(number, finished.value)

@@ -11,7 +11,7 @@ import numpy as np
 from placement._differences import FiniteDifference
 from placement._host import noise
 from placement._host.bodies import Call
-from placement._host.rounds import Put, Rounds
+from placement._host.rounds import Put, Rounds, if_possible
 from placement._host.signatures import Arrays
 from placement._host.work import Row
 
@@ -104,6 +104,7 @@ class Stencils:
 
     def _steps(self, rule: FiniteDifference, values: np.ndarray, scale: float) -> np.ndarray:
         """Steps that are added to `values` without rounding. Those we choose are powers of 2."""
+        values = _without_infinities(values)
         with np.errstate(all="ignore"):
             if rule.step is None:
                 return np.exp2(np.round(np.log2(scale * np.maximum(abs(values), 1))))
@@ -153,7 +154,7 @@ class Stencils:
     def _at_odd_point(self, center: _Center, scale: float, n: int) -> Rounds[np.ndarray]:
         """Result `n` at a point near the center, none of whose numbers are round."""
         shifts = scale / np.sqrt(np.arange(self.width)[:, None] + np.pi)
-        odd = center.values + shifts * np.maximum(abs(center.values), 1)
+        odd = center.values + shifts * np.maximum(abs(_without_infinities(center.values)), 1)
         (samples,) = yield from self._sampled(center, [self._moves(odd)], [n])
         return samples[0]
 
@@ -190,7 +191,7 @@ class Stencils:
                     slopes[n] = rise / run
             if is_checked and samples.size and not noise.is_clearly_smooth(middle, samples, rise):
                 gauge = noise.Gauge(middle, rise, run, rounding)
-                yield from self._check_slopes(center, steps, n, samples, gauge)
+                yield from if_possible(self._check_slopes(center, steps, n, samples, gauge))
         return slopes
 
     def _is_float32(
@@ -269,11 +270,16 @@ class Stencils:
                 runs = self._per_row(areas[diagonal], bend)
                 gauge = noise.Gauge(center.level[n].astype(samples.dtype), bend, runs, rounding)
                 column = noise.largest_row(bend[diagonal])
-                # A third difference of a smooth function is far below its second.
-                near = yield from self._along(center, steps, n, column, noise.THIRD_OFFSETS)
-                if gauge.suspects_curvature(near):
-                    yield from self._check_column(center, steps, n, column, gauge)
+                yield from if_possible(self._check_curvature(center, steps, n, column, gauge))
         return matrices
+
+    def _check_curvature(
+        self, center: _Center, steps: np.ndarray, n: int, column: int, gauge: noise.Gauge
+    ) -> Rounds[None]:
+        # A third difference of a smooth function is far below its second.
+        near = yield from self._along(center, steps, n, column, noise.THIRD_OFFSETS)
+        if gauge.suspects_curvature(near):
+            yield from self._check_column(center, steps, n, column, gauge)
 
     def _corners(
         self, center: _Center, steps: np.ndarray, ends: tuple[int, int]
@@ -291,6 +297,11 @@ class Stencils:
                 corner.append(numbers.setdefault(point, len(numbers)))
             corners.append(corner)
         return [[moves[k][column] for k, column in point] for point in numbers], corners
+
+
+def _without_infinities(values: np.ndarray) -> np.ndarray:
+    """What to choose steps for. No step moves an infinity, so the slope by that is zero."""
+    return np.where(np.isinf(values), 0, values)
 
 
 def _difference(a: np.ndarray, b: np.ndarray) -> np.ndarray:

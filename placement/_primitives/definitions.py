@@ -72,10 +72,17 @@ def _fetching_again(*, mark: Mark, call_jaxpr: Jaxpr) -> dict[str, object]:
     casts of those, are done again.
     """
     avals = [var.aval for var in call_jaxpr.invars]
-    if mark.side == "device" and any(map(_jaxprs.in_host_memory, avals)) and not call_jaxpr.effects:
+    fetches = mark.side == "device" and any(map(_jaxprs.in_host_memory, avals))
+    if fetches and not call_jaxpr.effects and not _has_complex_values(call_jaxpr):
         body = jax.checkpoint(functools.partial(tracing.evaluate, call_jaxpr), policy=_is_expensive)
         call_jaxpr = tracing.trace(body, avals)
     return {"mark": mark, "call_jaxpr": call_jaxpr}
+
+
+def _has_complex_values(jaxpr: Jaxpr) -> bool:
+    """`jax.checkpoint` fails if it has to save one."""
+    avals = (var.aval for eqn in _jaxprs.walk(jaxpr.eqns) for var in eqn.outvars)
+    return any(tracing.is_array(aval) and aval.dtype.name.startswith("complex") for aval in avals)
 
 
 def _is_expensive(primitive: Primitive, *_: object, **__: object) -> bool:

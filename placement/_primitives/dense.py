@@ -57,7 +57,7 @@ def _where_it_ran(call: Call, primals: Arrays, found: dict[Any, Any], linear: Ar
     elif call.is_gated:
         has_run = primals[-1]
     else:
-        return linear
+        return list(map(jnp.asarray, linear))  # `jax.jvp` passes on Python numbers as they are.
     return [jnp.where(has_run, x, jnp.zeros_like(x)) for x in linear]
 
 

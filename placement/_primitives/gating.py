@@ -20,7 +20,7 @@ from placement import _jaxprs, _pytrees, _source
 from placement._compat import constructs, equations, tracing
 from placement._compat.tracing import Atom, Jaxpr
 from placement._errors import PlacementError
-from placement._primitives import definitions
+from placement._primitives import definitions, wide
 from placement._primitives.contents import contents
 from placement._primitives.definitions import MARKS, inline_p, python_p
 
@@ -163,6 +163,8 @@ def _around(eqn: JaxprEqn, inside: constructs.Run, gate: Any, args: Values) -> V
         return _REBUILT[name](eqn, inside, gate, args)
     if name == equations.WHILE:
         return _while(eqn, inside, gate, args)
+    if eqn.primitive is wide.wide_p:
+        return wide.bind(functools.partial(inside, eqn.params["source"].jaxpr), [gate, *args])
     holds_bodies = any(contents(jaxpr).python for jaxpr in equations.subjaxprs(eqn))
     if eqn.primitive in MARKS or eqn.primitive is inline_p:
         params = dict(eqn.params)

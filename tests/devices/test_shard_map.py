@@ -137,3 +137,17 @@ def test_the_plan_counts_a_run_for_each_shard(kind):
     assert (plan.crossings, plan.bytes_to_host, plan.exact) == (24, 3 * DATA.nbytes, True)
     assert "gather" not in str(plan)
     assert counted(program, split(mesh))[1] == (0 if kind == "compute_on" else 24)
+
+
+def test_a_batched_loop_whose_counter_starts_alike_on_all_shards():
+    def repeated(fun):
+        def one(x, count):
+            return lax.while_loop(lambda s: s[0] < count, lambda s: (s[0] + 1, fun(s[1])), (0, x))
+
+        mesh = jax.sharding.Mesh(jax.devices()[:2], ("i",))
+        values = jax.vmap(lambda x, count: one(x, count)[1])
+        return jax.shard_map(values, mesh=mesh, in_specs=P("i"), out_specs=P("i"))
+
+    args = np.ones(4, np.float32), np.int32([1, 2, 3, 1])
+    marked = repeated(on_host.python(np.sin, returns=lambda x: x))
+    np.testing.assert_allclose(jax.jit(marked)(*args), jax.jit(repeated(jnp.sin))(*args), rtol=1e-6)

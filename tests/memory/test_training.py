@@ -195,3 +195,12 @@ def test_a_loop_that_fetches_such_a_weight_itself_is_explained_under_placement_j
     with pytest.raises(ValueError, match="<host>") as caught:
         jax.jit(jax.grad(total))(w)
     assert any(words in str(caught.value) for words in quoted_errors())
+
+
+def test_a_layer_with_complex_values_has_its_gradient():
+    def loss(w):
+        return jnp.abs(jnp.sin(jnp.fft.fft(w))).sum()
+
+    w = jnp.eye(2) + 0.3
+    slope = placement.jit(jax.grad(on_device(loss)))(to_host(w)).block_until_ready()
+    np.testing.assert_allclose(slope, jax.grad(loss)(w), rtol=1e-5)

@@ -196,3 +196,45 @@ def test_a_rule_that_returns_the_wrong_thing_is_explained(rule, text):
     transform = gradient if "vjp" in rule else pushed
     with pytest.raises(PlacementError, match=text):
         placement.jit(transform(like_first(np.add, **rule)))(X, Y)
+
+
+def scaled_sine(calls, **options):
+    def vjp(x, k):
+        calls.append(x)
+        return np.sin(k * x), lambda g: (g * k * np.cos(k * x), None)
+
+    return like_first(lambda x, k: np.sin(k * x), vjp=vjp, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"pullbacks": 1}, {"vectorized": True}], ids=str)
+@pytest.mark.parametrize("way", [lambda f: f, placement.jit], ids=["eager", "placement"])
+@pytest.mark.parametrize("other", ["arguments", "shapes", "body"])
+@pytest.mark.sampled(4)
+def test_the_branches_of_a_batched_cond_keep_their_pullbacks_apart(other, way, options):
+    """JAX hands each branch the other's residuals. At zero, the outputs of both are equal."""
+
+    def slopes(first, second):
+        def branch(x):
+            if other == "shapes":
+                return first(jnp.stack([x, 2 * x]), jnp.ones(2)).sum()
+            return (second if other == "body" else first)(x, 5.0)
+
+        return jax.vmap(jax.grad(lambda x, c: jax.lax.cond(c, lambda x: first(x, 1.0), branch, x)))
+
+    def unmarked(x, k):
+        return jnp.sin(k * x)
+
+    xs, chosen = np.float32([0, 0, 0.3, 0.7]), np.array([True, False, True, False])
+    marked = slopes(scaled_sine([], **options), scaled_sine([], **options))
+    assert_same(way(marked)(xs, chosen), slopes(unmarked, unmarked)(xs, chosen))
+
+
+def test_a_rebuilt_pullback_is_used_again():
+    calls = []
+    f = scaled_sine(calls, pullbacks=1)
+    _, pullback = jax.vjp(lambda x: f(x, 2.0), 0.5)
+    jax.grad(f)(1.5, 2.0)
+    calls.clear()
+    for _ in range(3):
+        np.testing.assert_allclose(pullback(1.0), [2 * np.cos(1.0)], rtol=1e-5)
+    assert calls == [0.5]

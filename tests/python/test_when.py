@@ -318,3 +318,10 @@ def test_on_a_mesh(where):
         found = placement.jit(loss(root([], "vjp"), log, when))(np.float32(2), xs)
         assert_same(found, jax.jit(loss(jnp.sqrt, lambda _: None, select))(np.float32(2), xs))
     assert sorted(seen) == ([0.5, 1, 2, 3] if where == "around shard_map" else [0.5, 2])
+
+
+@pytest.mark.isolated(timeout=60)
+def test_a_loop_in_a_64_bit_region_does_not_go_on_for_skipped_elements():
+    double = on_host(lambda x: lax.while_loop(lambda y: y < 10, lambda y: 2 * y, x), x64=True)
+    f = placement.jit(jax.vmap(lambda x: when(x > 0, double)(x)))
+    assert f(np.float32([4, -1])).tolist() == [16, 0]

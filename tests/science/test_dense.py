@@ -259,3 +259,21 @@ def test_each_result_gets_the_step_that_suits_its_own_precision():
 def test_a_jacobian_of_the_wrong_form_says_what_to_return(jacobian, advice):
     with pytest.raises(PlacementError, match=advice):
         jax.jacfwd(like_first(np.copy, jacobian=lambda x: jacobian))(X)
+
+
+def test_a_pullback_may_change_the_cotangent_of_a_complex_output():
+    def vjp(x):
+        def pullback(g):
+            g *= 1j * np.exp(1j * x)
+            return (g.real,)
+
+        return np.exp(1j * x), pullback
+
+    f = on_host.python(lambda x: np.exp(1j * x), returns=complex, vjp=vjp, hessian=FD)
+    np.testing.assert_allclose(jax.hessian(lambda x: f(x).imag)(0.5), -np.sin(0.5), rtol=1e-4)
+
+
+def test_a_tangent_may_be_a_python_number():
+    f = on_host.python(np.sin, returns=float, jacobian=np.cos, hessian=FD)
+    np.testing.assert_allclose(jax.jvp(f, [0.5], [1.0])[1], np.cos(0.5), rtol=1e-5)
+    np.testing.assert_allclose(jax.jvp(jax.grad(f), [0.5], [1.0])[1], -np.sin(0.5), rtol=1e-4)

@@ -193,3 +193,28 @@ def test_a_step_that_is_lost_in_rounding_is_the_failure_of_its_element():
     f = on_host.python(lambda x: x, catch=PlacementError, **options)
     slopes, ok = jax.vmap(jax.grad(f, has_aux=True))(xs)
     assert (slopes.tolist(), ok.tolist()) == ([1, 0], [True, False])
+
+
+@SCHEMES
+@pytest.mark.parametrize("step", [None, 1e-4])
+def test_an_infinite_input_has_a_slope_of_zero(scheme, step):
+    f = scalar(np.logaddexp.reduce, jacobian=finite_difference(step, scheme=scheme))
+    logits = np.float32([0.5, 1, -np.inf])
+    assert_same(jax.grad(f)(logits), jax.grad(jax.nn.logsumexp)(logits), 1e-4)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_failure_at_a_point_that_only_the_check_for_noise_needs_is_dropped(workers):
+    refused = []
+
+    def capped(p):
+        if p > 1:
+            refused.append(p)
+            raise ValueError("p is a probability")
+        return min(float(p), 0.5)
+
+    f = scalar(capped, jacobian=finite_difference(), workers=workers)
+    assert jax.vmap(jax.grad(f))(np.float32([0.99, 0.25])).tolist() == [0, 1]
+    assert refused
+    with pytest.raises(ValueError, match="probability"):
+        jax.grad(f)(1.0)
