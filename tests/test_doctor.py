@@ -51,6 +51,7 @@ def test_a_healthy_cpu_passes_every_check():
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_each_failure_is_reported_by_a_parent_that_has_no_backend(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(BROKEN_MACHINE)
     done = placement_command("doctor", PYTHONPATH=str(tmp_path))

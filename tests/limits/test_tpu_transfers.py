@@ -49,6 +49,7 @@ def test_one_more_is_refused_before_anything_is_compiled(too_large, stage):
         getattr(too_large, stage)(ARRAY)
 
 
+@pytest.mark.slow
 def test_a_gpu_has_no_such_limit(too_large):
     assert placement.plan(too_large, target="gpu")(ARRAY).crossings == 15
 

@@ -102,6 +102,7 @@ def test_only_compat_knows_jaxs_private_names_its_version_and_its_parameters():
         "body",
         "background",
         "half",
+        "source",
     }
     for module, path in MODULES.items():
         if not module.startswith("placement._compat"):

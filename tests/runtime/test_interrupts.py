@@ -49,6 +49,7 @@ ready = jnp.float32
 """
 
 
+@pytest.mark.slow
 def test_a_caught_interrupt_leaves_the_function_usable():
     script = """
 ways = {

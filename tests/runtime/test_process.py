@@ -117,6 +117,7 @@ def test_an_effect_that_a_late_exit_handler_queues_still_runs():
     assert run_script(script).stdout == "1\n2\n"
 
 
+@pytest.mark.slow
 def test_a_slow_program_without_effects_lets_the_process_exit_with_its_status():
     script = """
         import sys, time, jax, jax.numpy as jnp, placement

@@ -69,6 +69,7 @@ def test_a_timed_out_python_loop_is_stopped():
 
 
 @pytest.mark.isolated(timeout=60)
+@pytest.mark.slow
 def test_a_body_that_loses_its_stop_gets_another_and_may_then_take_long_to_clean_up():
     cleaned_up = threading.Event()
 

@@ -513,6 +513,7 @@ def test_a_daemonic_process_is_told_why_it_can_have_no_workers():
 
 
 @pytest.mark.isolated
+@pytest.mark.slow
 def test_a_long_batch_lets_the_call_of_another_thread_have_a_turn(tmp_path):
     def solve(x):
         (tmp_path / str(x)).touch()
