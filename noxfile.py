@@ -45,7 +45,7 @@ def release(session: nox.Session) -> None:
 
 @nox.session(python=PYTHONS[NEWEST])
 def lint(session: nox.Session) -> None:
-    session.install(f"jax=={NEWEST}", "-e", ".[dev,progress]")
+    session.install(f"jax=={NEWEST}", "-e", ".[dev,progress,processes]")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("pyright", "--pythonpath", f"{session.bin}/python")
