@@ -37,12 +37,12 @@ class Backward:
         self._operands = operands
         self._count = len(call.in_types)
         self._entries: dict[int, pullbacks.Entry] = {}
-        # By `n`, the key under which a pullback that was not found is stored.
+        # By `n`, the checksums and the key for a pullback that is being rebuilt.
+        self._sums: dict[int, np.ndarray] = {}
         self._new_keys: dict[int, Hashable] = {}
         if call.handle:
             self._entries = store.take(operands[self._count])
             self._kind = pullbacks.kind_of(call)
-            self._sums = pullbacks.checksums(call, self._kind, operands[: self._count])
         self.numbers = batch.numbers(chosen)
         self.collector = collector
         self._places = list(batch.places())
@@ -68,11 +68,17 @@ class Backward:
             for number, at in places:
                 self.collector.put(first + number, at, pull(pullback, *self._cotangents(at)))
 
-        def run_one(n: int, at: Index) -> None:
-            pullback = self._stored(n)
+        def rebuild(n: int, primals: Arrays) -> Pullback:
+            pullback = self._rebuilt_earlier(n, primals)
             if pullback is None:
-                outputs, pullback = vjp(*self._primals(at))
+                outputs, pullback = vjp(*primals)
                 self._keep(n, outputs, pullback)
+            return pullback
+
+        def run_one(n: int, at: Index) -> None:
+            pullback = self._stored(at)
+            if pullback is None:
+                pullback = rebuild(n, self._batch.pick(self._operands, range(self._count), at))
             loop = functools.partial(inner_loop, pullback, self._starts[n])
             runner.spread(loop, self._within(at), self._starts[n + 1] - self._starts[n])
 
@@ -89,7 +95,10 @@ class Backward:
         """The rows for `Routines.pulls`."""
         primals = self._batch.rows(self._operands[: self._count], self.numbers, may_share=True)
         for n, (at, row) in enumerate(zip(self._places, primals)):
-            yield self._stored(n), list(map(self._cotangents, self._within(at))), *row
+            pullback = self._stored(at)
+            if pullback is None:
+                pullback = self._rebuilt_earlier(n, row)
+            yield pullback, list(map(self._cotangents, self._within(at))), *row
 
     def put(self, n: int, pulled: Pulled) -> None:
         outputs, pullback, found = pulled
@@ -105,9 +114,6 @@ class Backward:
             return places
         return filter(self._chosen.__getitem__, places)
 
-    def _primals(self, at: Index) -> Arrays:
-        return self._batch.pick(self._operands, range(self._count), at)
-
     def _cotangents(self, at: Index) -> Arrays:
         first = self._count + self._call.handle
         return self._batch.pick(self._operands, range(first, len(self._operands)), at)
@@ -116,27 +122,35 @@ class Backward:
         (handle,) = self._batch.pick(self._operands, [self._count], at)
         return handle
 
-    def _stored(self, n: int) -> Pullback | None:
-        if not self._call.handle or sites.is_pickled(self._call.body):
+    def _entry(self, handle: np.ndarray) -> pullbacks.Entry:
+        return self._entries.get(pullbacks.serial_of(handle), {})
+
+    def _stored(self, at: Index) -> Pullback | None:
+        """The pullback that the forward pass has stored."""
+        if not self._call.handle:
             return None
-        at = self._places[n]
         handle = self._handle(at)
-        entry = self._entries.get(pullbacks.serial_of(handle), {})
-        pullback = entry.get(pullbacks.key_of(self._kind, handle))
-        if pullback is not None:
-            return pullback
-        self._new_keys[n] = pullbacks.key_of_rebuilt(self._kind, handle, self._primals(at))
-        return entry.get(self._new_keys[n])
+        return self._entry(handle).get(pullbacks.key_of(self._kind, handle))
+
+    def _rebuilt_earlier(self, n: int, primals: Arrays) -> Pullback | None:
+        """It also notes what `_keep` needs to know of `primals`, which `vjp` may change."""
+        if not self._call.handle:
+            return None
+        self._sums[n] = pullbacks.checksums(self._kind, primals, len(self._batch.shape))
+        if sites.is_pickled(self._call.body):
+            return None
+        handle = self._handle(self._places[n])
+        self._new_keys[n] = pullbacks.key_of_rebuilt(self._kind, handle, primals)
+        return self._entry(handle).get(self._new_keys[n])
 
     def _keep(self, n: int, outputs: Arrays, pullback: Pullback | None) -> None:
         """Check a pullback that has been rebuilt, and store it if it is in this process."""
         if not self._call.handle:
             return
-        at = self._places[n]
-        handle = self._handle(at)
-        _require_same_outputs(self._call, handle, self._batch.of_primals(self._sums, at), outputs)
+        handle = self._handle(self._places[n])
+        _require_same_outputs(self._call, handle, self._sums[n], outputs)
         if pullback is not None:
-            self._entries.get(pullbacks.serial_of(handle), {})[self._new_keys[n]] = pullback
+            self._entry(handle)[self._new_keys[n]] = pullback
 
 
 def _require_same_outputs(

@@ -81,12 +81,13 @@ class Batch:
                 choices.append([at])
         return itertools.product(*choices)
 
-    def of_primals(self, values: np.ndarray, at: Index) -> np.ndarray:
-        """The part at one place of `values`, which has size 1 on the axes that no primal has."""
-        index = []
-        for size, place, is_whole in zip(values.shape, at, self._whole):
-            index.append(place if is_whole or size > 1 else 0)
-        return np.broadcast_to(values[tuple(index)], self.shape)
+    def with_every_axis(self, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Views of the operands, with size 1 on each axis of the batch that they do not have."""
+        views = []
+        for i, operand in enumerate(operands):
+            index = [_ALL if axis.mapped[i] else None for axis in self._call.batch]
+            views.append(operand[*index, ...])
+        return views
 
     def pick(
         self, operands: Sequence[np.ndarray], which: Iterable[int], at: Index

@@ -200,7 +200,8 @@ class _Steps:
                     entry[pullbacks.key_of(kind, handle)] = pullback
                 return *outputs, handle
 
-            sums = pullbacks.checksums(call, kind, operands)  # The body may change its operands.
+            # This comes first, since the body may change its operands.
+            sums = pullbacks.checksums(kind, self._batch.with_every_axis(operands), len(call.batch))
             results = self._over_batch(vjp, chosen, operands, finish)
             pullbacks.sign(results[-1], sums)
             store.keep(serial, entry)

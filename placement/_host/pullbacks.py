@@ -146,13 +146,16 @@ def kind_of(call: Call) -> int:
     return hash((call.body, call.arguments, call.in_types)) % 2**32
 
 
-def checksums(call: Call, kind: int, primals: Sequence[np.ndarray]) -> np.ndarray:
-    """A checksum for each element, in an array that broadcasts to the shape of the batch."""
-    total = np.full((1,) * len(call.batch) + (1,), kind, np.uint32)
-    for i, primal in enumerate(primals):
+def checksums(kind: int, primals: Sequence[np.ndarray], axes: int) -> np.ndarray:
+    """A checksum for each element of a batch, in an array that broadcasts to its shape.
+
+    Each primal starts with that many `axes` of the batch, on which it has size 1 if it is shared.
+    """
+    total = np.full((1,) * (axes + 1), kind, np.uint32)
+    for primal in primals:
         if not primal.nbytes:
             continue
-        rows = primal.reshape(*[axis.size if axis.mapped[i] else 1 for axis in call.batch], -1)
+        rows = primal.reshape(*primal.shape[:axes], -1)
         sample = np.ascontiguousarray(rows[..., :: max(rows.shape[-1] // _SAMPLES, 1)])
         raw = sample.view(np.uint8)
         total = total * _FACTORS[0] + raw @ _FACTORS[: raw.shape[-1], None]
@@ -217,7 +220,7 @@ def matches(handle: np.ndarray, sums: np.ndarray, outputs: Sequence[np.ndarray])
     rows = handle.reshape(-1, handle.shape[-1])
     if not len(rows):
         return True
-    ours = (rows[:, 0] == _PROCESS) & (rows[:, _CHECKSUM] == sums.ravel())
+    ours = (rows[:, 0] == _PROCESS) & (handle[..., _CHECKSUM] == sums).ravel()
     digests = rows[:, 4:].copy().view(np.float64)
     for before, output in zip(digests.T, outputs):
         values = _finite(output.reshape(len(rows), -1))

@@ -129,11 +129,8 @@ def _exact(operation: Any) -> ir.Value:
 def _in_host_code(module: ir.Module, kind: type) -> list[Any]:
     """The operations of one kind in the functions that the host runs."""
     symbols = ir.SymbolTable(module.operation)
-    names = list(
-        dict.fromkeys(
-            map(operations.callee, filter(operations.is_on_host, operations.calls_in(module)))
-        )
-    )
+    calls = filter(operations.is_on_host, operations.calls_in(module))
+    names = list(dict.fromkeys(map(operations.callee, calls)))
     for name in names:
         inner = dict.fromkeys(map(operations.callee, operations.calls_in(symbols[name])))
         names += [other for other in inner if other not in names]

@@ -147,6 +147,6 @@ def stop_loop_unless_zero(value: ir.Value) -> None:
 
 def _may_be_a_fetch(value: ir.Value) -> bool:
     maker = operations.maker_of(value)
-    return maker is not None and (
-        operations.memory_of(maker) == "device" or maker.name == "func.call"
-    )
+    if maker is None:
+        return False
+    return operations.memory_of(maker) == "device" or maker.name == "func.call"

@@ -144,9 +144,7 @@ def test_a_batched_loop_whose_counter_starts_alike_on_all_shards():
         def one(x, count):
             return lax.while_loop(lambda s: s[0] < count, lambda s: (s[0] + 1, fun(s[1])), (0, x))
 
-        mesh = jax.sharding.Mesh(jax.devices()[:2], ("i",))
-        values = jax.vmap(lambda x, count: one(x, count)[1])
-        return jax.shard_map(values, mesh=mesh, in_specs=P("i"), out_specs=P("i"))
+        return per_shard(jax.vmap(lambda x, count: one(x, count)[1]), mesh_of(i=2))
 
     args = np.ones(4, np.float32), np.int32([1, 2, 3, 1])
     marked = repeated(on_host.python(np.sin, returns=lambda x: x))

@@ -1,6 +1,5 @@
 """Bodies that take too long: `timeout=`, and the warning without one."""
 
-import contextlib
 import cProfile
 import os
 import threading
@@ -16,7 +15,7 @@ import placement
 from placement import HostTimeout, on_host
 from tests.support import program_fails
 from tests.support.processes import run_script
-from tests.support.ways import WAYS, like_first, logger, settled
+from tests.support.ways import WAYS, like_first, logger, losing_a_stop, settled
 
 
 def stuck_if_negative(x):
@@ -73,19 +72,12 @@ def test_a_timed_out_python_loop_is_stopped():
 def test_a_body_that_loses_its_stop_gets_another_and_may_then_take_long_to_clean_up():
     cleaned_up = threading.Event()
 
-    def stubborn(x):
-        with contextlib.suppress(BaseException):
-            while True:
-                time.sleep(0.01)
-        try:
-            while True:
-                time.sleep(0.01)
-        finally:
-            time.sleep(1.5)
-            cleaned_up.set()
+    def clean_up():
+        time.sleep(1.5)
+        cleaned_up.set()
 
     with pytest.raises(HostTimeout):
-        like_first(stubborn, timeout=0.5)(jnp.float32(1))
+        like_first(losing_a_stop(clean_up), timeout=0.5)(jnp.float32(1))
     assert cleaned_up.wait(30)
 
 

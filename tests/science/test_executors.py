@@ -1,7 +1,6 @@
 """`executor=`. Bodies are local functions, so that their workers need not import this module."""
 
 import concurrent.futures
-import contextlib
 import cProfile
 import os
 import signal
@@ -19,7 +18,7 @@ from placement import HostTimeout, PlacementError, WorkerDied, on_host
 from tests.support import assert_same
 from tests.support.pools import dask_client, executor_of, own_network
 from tests.support.processes import run_script
-from tests.support.ways import WAYS, like_first, spin
+from tests.support.ways import WAYS, like_first, losing_a_stop, spin
 
 X = np.float32([0.5, 1, -1.5, 2])
 
@@ -109,20 +108,9 @@ def test_a_profiler_runs_in_a_worker_whose_earlier_call_is_stuck():
 @pytest.mark.isolated
 def test_a_call_in_a_worker_that_loses_its_stop_gets_another(tmp_path):
     ended = tmp_path / "ended"
-
-    def stubborn(x):
-        with contextlib.suppress(BaseException):
-            while True:
-                time.sleep(0.01)
-        try:
-            while True:
-                time.sleep(0.01)
-        finally:
-            ended.touch()
-
     with executor_of("processes", 1) as executor:
         with pytest.raises(HostTimeout):
-            like_first(stubborn, executor=executor, timeout=0.5)(X)
+            like_first(losing_a_stop(ended.touch), executor=executor, timeout=0.5)(X)
         deadline = time.monotonic() + 30
         while not ended.exists() and time.monotonic() < deadline:
             time.sleep(0.05)

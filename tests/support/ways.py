@@ -1,5 +1,6 @@
 """The ways to call a marked function, and small bodies that several files use."""
 
+import contextlib
 import functools
 import time
 
@@ -63,6 +64,20 @@ def spin():
     """Run until an exception is raised in this thread."""
     while True:
         time.sleep(0.01)
+
+
+def losing_a_stop(clean_up):
+    """A body that drops the first exception that is sent to it, and cleans up after the second."""
+
+    def stubborn(x):
+        with contextlib.suppress(BaseException):
+            spin()
+        try:
+            spin()
+        finally:
+            clean_up()
+
+    return stubborn
 
 
 def logger(**options):
