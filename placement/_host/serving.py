@@ -251,13 +251,14 @@ def _stop(thread: threading.Thread) -> None:
     """End `thread` when it next runs Python code. `jobs._follow_stops` explains these steps."""
     send = ctypes.pythonapi.PyThreadState_SetAsyncExc
     identifier = thread.ident or 0
+    is_cleaning_up = False  # An exception that it is handling before the first stop is its own.
     while thread.is_alive():
-        is_cleaning_up = sys._current_exceptions().get(identifier) not in (None, (None, None, None))
         with contextlib.suppress(TimeoutError):
             if not is_cleaning_up:
                 send(ctypes.c_ulong(identifier), ctypes.py_object(SystemExit))
             send(ctypes.c_ulong(threading.get_ident()), ctypes.py_object(TimeoutError))
         thread.join(1)
+        is_cleaning_up = sys._current_exceptions().get(identifier) not in (None, (None, None, None))
 
 
 def _dumps(value: object) -> bytes | None:

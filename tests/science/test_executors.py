@@ -104,13 +104,26 @@ def test_a_profiler_runs_in_a_worker_whose_earlier_call_is_stuck():
         assert_same(f(X[1]), (np.float32(2), np.True_))
 
 
+def retrying(clean_up):
+    def retry(x):
+        try:
+            raise ConnectionError
+        except ConnectionError:
+            spin()
+        finally:
+            clean_up()
+
+    return retry
+
+
 @pytest.mark.slow
 @pytest.mark.isolated
-def test_a_call_in_a_worker_that_loses_its_stop_gets_another(tmp_path):
+@pytest.mark.parametrize("body", [losing_a_stop, retrying])
+def test_a_call_in_a_worker_is_stopped_even_if_it_loses_a_stop_or_handles_an_error(body, tmp_path):
     ended = tmp_path / "ended"
     with executor_of("processes", 1) as executor:
         with pytest.raises(HostTimeout):
-            like_first(losing_a_stop(ended.touch), executor=executor, timeout=0.5)(X)
+            like_first(body(ended.touch), executor=executor, timeout=0.5)(X)
         deadline = time.monotonic() + 30
         while not ended.exists() and time.monotonic() < deadline:
             time.sleep(0.05)
