@@ -50,7 +50,7 @@ def has_integers_to_pack(arguments: Any) -> bool:
 
 
 def _would_be_narrowed(leaf: object) -> bool:
-    if not isinstance(leaf, (np.ndarray, np.generic)) or leaf.dtype.name not in _WIDE:
+    if not isinstance(leaf, (np.ndarray, np.generic)) or leaf.dtype.name not in tracing.WIDE_NAMES:
         return False
     if not leaf.dtype.isnative:
         return True  # JAX would refuse it.
@@ -68,7 +68,6 @@ def _pack(x: np.ndarray) -> _Words:
     return _Words(native.flatten().view(np.uint32), x.shape, x.dtype.name)
 
 
-_WIDE = "float64", "complex128", "int64", "uint64"
 _MIXED = (
     "with `x64=True` its float32 arguments become float64, so they no longer match a float32 that "
     "it makes or closes over. Take that type from an argument, or mark a smaller step."

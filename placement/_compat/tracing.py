@@ -63,7 +63,8 @@ Atom = Var | Literal
 Traceback = Any
 T = TypeVar("T")
 
-_WIDE = frozenset(map(np.dtype, ("float64", "int64", "uint64", "complex128")))
+WIDE_NAMES = "float64", "int64", "uint64", "complex128"
+_WIDE_TYPES = frozenset(map(np.dtype, WIDE_NAMES))  # Asking a dtype for its name is slow.
 SEGMENT_INFO = DebugInfo("placement", "segment", None, None)
 
 
@@ -213,7 +214,7 @@ def is_key(typed: object) -> bool:
 
 def is_wide(aval: AbstractValue) -> bool:
     """Whether JAX narrows this type unless `enable_x64` is on."""
-    return is_array(aval) and aval.dtype in _WIDE
+    return is_array(aval) and aval.dtype in _WIDE_TYPES
 
 
 def names_host_memory(error: Exception) -> bool:

@@ -101,7 +101,7 @@ class Crossing:
 
         def fail(error: BaseException) -> NoReturn:
             number = self._record(error)
-            raise failures.HostFailure(number, self.runtime.text_of(number)) from None
+            raise failures.HostFailure(number, self.runtime.failures.text(number)) from None
 
         return self._running(step, fail)
 

@@ -7,12 +7,16 @@ which stands in that text and is also the value of the failure flag.
 import contextlib
 import re
 import secrets
+import threading
 import traceback
+from collections.abc import Collection
 
 _TAG = "placement failure"
 _NUMBER = re.compile(rf"\[{_TAG} (\d+)\]")
 # The last line of the traceback that JAX quotes, if Ctrl-C came as a callback was entered.
 _INTERRUPT = re.compile(r"^KeyboardInterrupt:?\s*$", re.MULTILINE)
+# Nobody claims the failures of a plain `jax.jit`, so a program keeps only its newest.
+_MOST_KEPT = 256
 
 
 class HostFailure(Exception):
@@ -24,7 +28,56 @@ class HostFailure(Exception):
         super().__init__(f"[{_TAG} {number}]\n{text}")
 
 
-def new_number() -> int:
+class KeptFailures:
+    """The failures of one program's crossings, by their numbers.
+
+    Args:
+        callers: The calls that are waiting for the program, as they come and go.
+
+    Attributes:
+        errors: The exceptions that one of those calls may still claim.
+    """
+
+    def __init__(self, callers: Collection[object]) -> None:
+        self.errors: dict[int, BaseException] = {}
+        self._texts: dict[int, str] = {}
+        self._callers = callers
+        self._lock = threading.RLock()
+
+    def add(self, error: BaseException) -> int:
+        """Keep `error`, and return its number."""
+        number = _new_number()
+        text = text_of(error)
+        with self._lock:
+            self._texts[number] = text
+            # An exception holds its crossing's operands, so keep it only for a caller who waits.
+            if self._callers:
+                self.errors[number] = error
+            if len(self._texts) > _MOST_KEPT:
+                oldest = next(iter(self._texts))
+                del self._texts[oldest]
+                self.errors.pop(oldest, None)
+        return number
+
+    def text(self, number: int) -> str | None:
+        return self._texts.get(number)
+
+    def original_of(self, error: Exception) -> BaseException | None:
+        """The exception that JAX's `error` stands for, which can be claimed once."""
+        number = number_in(error)
+        if number is not None:
+            return self.errors.pop(number, None)
+        if quotes_interrupt(error):
+            return KeyboardInterrupt()
+        return None
+
+    def drop_unclaimed(self) -> None:
+        with self._lock:
+            if not self._callers:
+                self.errors.clear()
+
+
+def _new_number() -> int:
     """One that fits the flag, is not 0, and is unlikely to be in use here or in another process."""
     return 1 + secrets.randbelow(2**31 - 1)
 

@@ -26,8 +26,6 @@ Awaits = Literal["results", "marker", "flag", "nothing"]
 
 # How long an interrupted caller waits for its program to end. After that, the next call does.
 GRACE_SECONDS = 1.0
-# Nobody claims the failures of a plain `jax.jit`, so a program keeps only its newest.
-_KEPT_FAILURES = 256
 
 _logger = logging.getLogger("placement")
 # The runtimes that have a crossing.
@@ -57,9 +55,10 @@ class BlockingCall:
 
 
 class ProgramRuntime:
-    """Keeps the failures of a program's crossings, and runs its blocking calls.
+    """Runs the blocking calls of a program, and passes Ctrl-C on to its crossings.
 
     Attributes:
+        failures: What its crossings have raised.
         interrupted: The call that Ctrl-C has ended. Each crossing looks at this first.
     """
 
@@ -69,9 +68,7 @@ class ProgramRuntime:
         self._calls: set[BlockingCall] = set()
         self._crossings: weakref.WeakSet[object] = weakref.WeakSet()
         self._bodies: weakref.WeakSet[Body] = weakref.WeakSet()
-        # By number, the text of each failure, and the exceptions that a caller may still claim.
-        self._texts: dict[int, str] = {}
-        self._errors: dict[int, BaseException] = {}
+        self.failures = failures.KeptFailures(self._calls)
         # A result of a program that went on after its caller was interrupted.
         self._left_running: list[Any] = []
 
@@ -96,24 +93,10 @@ class ProgramRuntime:
 
     def record(self, error: BaseException) -> int:
         """Keep the exception of a crossing, and return its number."""
-        number = failures.new_number()
-        text = failures.text_of(error)
         for call in list(self._calls):
             if call.thread == threading.get_ident() and isinstance(error, KeyboardInterrupt):
                 call.took_interrupt = True
-        with self._lock:
-            self._texts[number] = text
-            # An exception holds its crossing's operands, so keep it only for a caller who waits.
-            if self._calls:
-                self._errors[number] = error
-            if len(self._texts) > _KEPT_FAILURES:
-                oldest = next(iter(self._texts))
-                del self._texts[oldest]
-                self._errors.pop(oldest, None)
-        return number
-
-    def text_of(self, number: int) -> str | None:
-        return self._texts.get(number)
+        return self.failures.add(error)
 
     def call(
         self,
@@ -140,8 +123,8 @@ class ProgramRuntime:
             raise interrupt from None
         finally:
             self._calls.discard(call)
-            if self._errors:
-                self._drop_unclaimed_errors()
+            if self.failures.errors:
+                self.failures.drop_unclaimed()
         if call.saved:
             pullbacks.free_with_handles(call.saved, results)
         return results
@@ -179,7 +162,9 @@ class ProgramRuntime:
                 self._raise_if_set(context.underlying(last))
             return results
         except Exception as error:
-            original = self._original_of(error)
+            self._close_bars()
+            pending.drop_failed_tokens()  # Or they would fail this thread's next call.
+            original = self.failures.original_of(error)
             if original is None:
                 raise
         # Outside the handler, so that JAX's error is not shown as what led to it.
@@ -194,29 +179,13 @@ class ProgramRuntime:
         with jax.transfer_guard("allow"):
             number = int(flag.addressable_data(0))
         if number:
-            failure = failures.HostFailure(number, self.text_of(number))
+            failure = failures.HostFailure(number, self.failures.text(number))
             raise jax.errors.JaxRuntimeError(str(failure))
-
-    def _original_of(self, error: Exception) -> BaseException | None:
-        """The exception that JAX's `error` stands for. It leaves the thread fit for more calls."""
-        self._close_bars()
-        pending.drop_failed_tokens()
-        number = failures.number_in(error)
-        if number is not None:
-            return self._errors.pop(number, None)
-        if failures.quotes_interrupt(error):
-            return KeyboardInterrupt()
-        return None
 
     def _close_bars(self) -> None:
         for body in self.bodies():
             if body.close_bars:
                 body.close_bars()
-
-    def _drop_unclaimed_errors(self) -> None:
-        with self._lock:
-            if not self._calls:
-                self._errors.clear()
 
     def interrupt(self, call: BlockingCall) -> None:
         """Fail the crossings that are running now, and the later ones of `call`'s program.
@@ -329,7 +298,7 @@ def raiser(runtimes: Sequence[ProgramRuntime], logs: bool) -> Step:
 
     def fail(flag: np.ndarray) -> NoReturn:
         number = int(flag)
-        texts = (runtime.text_of(number) for runtime in runtimes)
+        texts = (runtime.failures.text(number) for runtime in runtimes)
         error = failures.HostFailure(number, next(filter(None, texts), None))
         if logs:
             _logger.error("A program failed on the host, so its results are undefined: %s", error)
