@@ -66,7 +66,7 @@ def is_clearly_smooth(middle: np.ndarray, samples: np.ndarray, rise: np.ndarray)
     with np.errstate(all="ignore"):
         bend = abs(2 * (samples[: len(rise)] - middle) - rise).max(0)
         is_straight = (bend < _BENT * abs(rise).max(0)).all()
-    return bool(is_straight and not _is_rounded(samples[0]).any())
+    return bool(is_straight and not is_rounded(samples[0]).any())
 
 
 class Gauge:
@@ -99,7 +99,7 @@ class Gauge:
             # The step of a narrower type is too large for the samples to reach any further.
             share = _BENT if rounding < 1e-10 else _SHARE
             self._doubted_from = np.maximum(floor, share * self._signal)
-        self._is_rounded = _is_rounded(middle)
+        self._is_rounded = is_rounded(middle)
 
     def suspect_of_slopes(self, samples: np.ndarray) -> int | None:
         """The column that looks noisiest, if any looks noisy."""
@@ -111,22 +111,27 @@ class Gauge:
             else:
                 doubt = abs(ahead) / (_STEEP * self._size * self._runs)
             if self._is_rounded.any():
-                # The steps of a rounded result can be even, and so hide from a second difference.
-                moves = _is_rounded(samples).all(0) & self._is_rounded & (samples != self._middle)
+                moves = self._moves_in_stairs(samples)
                 doubt = np.where(moves[:width] | moves[-width:], 2 + doubt, doubt)
             if (doubt > 1).any():
                 return largest_row(doubt)
         return None
+
+    def _moves_in_stairs(self, samples: np.ndarray) -> np.ndarray:
+        """Where a rounded result has moved. Its stairs can be even, and so look like a line."""
+        return is_rounded(samples).all(0) & self._is_rounded & (samples != self._middle)
 
     def suspects_curvature(self, samples: np.ndarray) -> bool:
         """`samples` are at `THIRD_OFFSETS`."""
         with np.errstate(all="ignore"):
             a, b, c, d = samples - self._middle
             thirds = np.maximum(abs(a - 3 * b - c), abs(d - 3 * c - b))
-            return bool((thirds > self._limit).any())
+            return bool((thirds > self._limit).any() or self._moves_in_stairs(samples).any())
 
     def reach(self, samples: np.ndarray, values: np.ndarray, steps: np.ndarray) -> float:
         """Over how many steps to sample a column, given its `samples` at -1, 1 and 2 steps."""
+        if self._moves_in_stairs(samples).any():
+            return 1  # Over more steps, the stairs would be small beside the slope.
         with np.errstate(all="ignore"):
             behind, ahead, further = samples - self._middle
             second, third = abs(ahead + behind), abs(further - 3 * ahead - behind)
@@ -151,7 +156,10 @@ class Gauge:
 
     def is_stuck(self, samples: np.ndarray, further: np.ndarray) -> bool:
         """Whether a rounded result has not moved at all, though it does `further` away."""
-        return bool((self._flat(samples) & (further != self._middle) & _is_rounded(further)).any())
+        with np.errstate(all="ignore"):
+            # Less than half of the last digit is the last bits of a smooth function near its limit.
+            has_moved = abs(further - self._middle) > abs(self._middle) * 10.0**-_DIGITS / 2
+        return bool((self._flat(samples) & has_moved & is_rounded(further)).any())
 
     def _flat(self, samples: np.ndarray) -> np.ndarray:
         return self._is_rounded & (self._middle != 0) & (samples == self._middle).all(0)
@@ -162,7 +170,8 @@ def largest_row(values: np.ndarray) -> int:
     return int(sizes.max(1).argmax())
 
 
-def _is_rounded(values: np.ndarray) -> np.ndarray:
+def is_rounded(values: np.ndarray) -> np.ndarray:
+    """Which of them have only a few decimal digits."""
     with np.errstate(all="ignore"):
         size = abs(values)
         digits = size * 10.0 ** (_DIGITS - 1 - np.floor(np.log10(size)))

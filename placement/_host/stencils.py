@@ -201,13 +201,20 @@ class Stencils:
         middle = center.level[n]
         if middle.dtype != np.float64 or not _fits_float32(samples):
             return False
-        # A forward step is so small that a float32 computation may not notice it at all.
-        if rule.scheme == "central" and (samples == middle).all():
+        # A float32 computation may not notice so small a step at all. If its result is a round
+        # number too, it is more likely a constant, unless the step was the tiny forward one.
+        is_flat = (samples == middle).all()
+        if is_flat and rule.scheme == "central" and noise.is_rounded(middle).all():
             return False
         # The samples of a linear function in float64 can fit float32 too, but only at round
-        # numbers. So one more sample, at a point that is not round, decides.
-        odd = yield from self._at_odd_point(center, _rounding(np.float64) ** (1 / 3), n)
-        return _fits_float32(odd) and bool((odd != middle).any() or (samples != middle).any())
+        # numbers. So can those that have lost digits by cancelling, but only close to the center.
+        near = yield from self._at_odd_point(center, _rounding(np.float64) ** (1 / 3), n)
+        if not _fits_float32(near):
+            return False
+        if is_flat and (near == middle).all() and noise.is_rounded(middle).all():
+            return False
+        far = yield from self._at_odd_point(center, _rounding(np.float32) ** (1 / 3), n)
+        return _fits_float32(far) and bool(not is_flat or (far != middle).any())
 
     def _check_slopes(
         self, center: _Center, steps: np.ndarray, n: int, samples: np.ndarray, gauge: noise.Gauge

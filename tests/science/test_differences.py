@@ -66,6 +66,16 @@ def test_a_forward_difference_notices_a_float32_result_in_a_wider_type():
     assert_same(jax.grad(f)(V), np.ones_like(V), 1e-2)
 
 
+def test_a_float32_result_that_the_small_step_does_not_move_is_noticed():
+    f = scalar(lambda x: float(1000 + np.sin(np.float32(x))), jacobian="finite_difference")
+    assert jax.grad(f)(1.0) == pytest.approx(np.cos(1), rel=0.02)
+
+
+def test_a_result_that_has_lost_digits_by_cancelling_is_not_taken_for_float32():
+    f = scalar(lambda x: 1 - np.cos(x), hessian="finite_difference")
+    assert jax.hessian(f)(0.0) == pytest.approx(1, rel=1e-6)
+
+
 @SCHEMES
 def test_the_same_infinity_on_both_sides_has_no_slope(scheme):
     mask = np.array([True, False, True, True])
@@ -106,6 +116,19 @@ def test_noise_gives_one_warning(name, scheme):
     assert len(seen) == 1
 
 
+@pytest.mark.parametrize("x", [1.0, 1.1, 1.25, 1.4])
+def test_a_rounded_line_warns_though_its_stairs_are_even(x):
+    f = scalar(lambda x: float(f"{100 * x:.6g}"), jacobian="finite_difference")
+    with pytest.warns(UserWarning, match="step="):
+        jax.grad(f)(x)
+
+
+def test_the_hessian_of_a_rounded_result_warns():
+    rules = {"jacobian": finite_difference(0.01), "hessian": "finite_difference"}
+    with pytest.warns(UserWarning, match="step="):
+        jax.hessian(scalar(lambda x: round(math.sin(x), 6), **rules))(1.0)
+
+
 def test_an_ode_solver_is_right_or_warns_and_is_right_with_a_step():
     tight = {"rtol": 1e-11, "atol": 1e-12}
     for k, method in (1.0, "LSODA"), (2.0, "LSODA"), (2.0, "RK45"):
@@ -134,6 +157,7 @@ SMOOTH = {
     "a fast wave": (lambda x: np.sin(5e3 * x).sum(), np.full(1, 3e-5)),
     "a logarithm": (lambda x: math.log(*x), np.full(1, 1e-3)),
     "float32": (lambda x: rosen(np.float32(x)), np.ones(4)),
+    "a limit": (lambda x: np.tanh(x).sum(), np.full(1, 18.0)),
     "a constant": (lambda x: 9.81, np.ones(2)),
     "round numbers": (lambda x: 2.0**20 * x.sum(), np.ones(2)),
     "a kink": (lambda x: abs(x).sum(), np.zeros(2)),
