@@ -37,8 +37,8 @@ class Backward:
         self._operands = operands
         self._count = len(call.in_types)
         self._entries: dict[int, pullbacks.Entry] = {}
-        # By `n`, the checksums and the key for a pullback that is being rebuilt.
-        self._sums: dict[int, np.ndarray] = {}
+        # By `n`, what gives the checksums, and the key for a pullback that is being rebuilt.
+        self._sums: dict[int, Callable[[], np.ndarray]] = {}
         self._new_keys: dict[int, Hashable] = {}
         if call.handle:
             self._entries = store.take(operands[self._count])
@@ -136,9 +136,14 @@ class Backward:
         """It also notes what `_keep` needs to know of `primals`, which `vjp` may change."""
         if not self._call.handle:
             return None
-        self._sums[n] = pullbacks.checksums(self._kind, primals, len(self._batch.shape))
+        checksums = functools.partial(
+            pullbacks.checksums, self._kind, primals, len(self._batch.shape)
+        )
         if sites.is_pickled(self._call.body):
+            self._sums[n] = checksums  # Another process has its own copy, so this can wait.
             return None
+        sums = checksums()
+        self._sums[n] = lambda: sums
         handle = self._handle(self._places[n])
         self._new_keys[n] = pullbacks.key_of_rebuilt(self._kind, handle, primals)
         return self._entry(handle).get(self._new_keys[n])
@@ -148,13 +153,13 @@ class Backward:
         if not self._call.handle:
             return
         handle = self._handle(self._places[n])
-        _require_same_outputs(self._call, handle, self._sums[n], outputs)
+        _require_same_outputs(self._call, handle, self._sums.pop(n), outputs)
         if pullback is not None:
             self._entry(handle)[self._new_keys[n]] = pullback
 
 
 def _require_same_outputs(
-    call: Call, handle: np.ndarray, sums: np.ndarray, outputs: Sequence[np.ndarray]
+    call: Call, handle: np.ndarray, sums: Callable[[], np.ndarray], outputs: Sequence[np.ndarray]
 ) -> None:
     if pullbacks.matches(handle, sums, [outputs[i] for i in call.inexact_outputs]):
         return

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeVar
@@ -44,6 +45,7 @@ class Body(BodyOptions, RuleOptions):
         workers: How many of its calls may run at once.
         close_bars: For a body that draws progress bars, a function that closes the bars that a
             failed call left open.
+        number: Names it in the handles of its pullbacks. A pickled copy has the same one.
     """
 
     fun: Callable[..., Any]
@@ -52,6 +54,7 @@ class Body(BodyOptions, RuleOptions):
     effect: Literal["exact", "inexact"] | None = None
     workers: int = 1
     close_bars: Callable[[], None] | None = None
+    number: int = dataclasses.field(default_factory=lambda: secrets.randbits(32))
 
     @property
     def label(self) -> str:
@@ -268,7 +271,7 @@ class Call:
         if self.kind == "value":
             if not self.handle:
                 return self.out_types
-            words = 4 + 2 * len(self.inexact_outputs)  # `pullbacks.py` describes the layout.
+            words = 5 + 2 * len(self.inexact_outputs)  # `pullbacks.py` describes the layout.
             return (*self.out_types, Type((words,), np.uint32))
         if self.kind == "cotangent":
             return tuple(self.in_types[i] for i in self.active_in)

@@ -34,6 +34,8 @@ def step_for(call: Call, crossing: Crossing) -> Step:
         step = _behind_gate(call, steps)
     else:
         step = steps.ungated()
+    if call.kind == "cotangent" and call.handle:
+        step = _skipping_strays(call, step, steps)
     if call.body.is_queued:
         return step
     return runner.whole(step)
@@ -67,6 +69,27 @@ def _behind_gate(call: Call, steps: "_Steps") -> Step:
         return outs
 
     return step
+
+
+def _skipping_strays(call: Call, step: Step, steps: "_Steps") -> Step:
+    """`step`, but it skips the elements that have the residuals of another branch of a `cond`."""
+    position = len(steps.call.in_types)
+    count = len(call.in_types)  # With the gate, if there is one. The handle comes next.
+    batch = Batch(call)
+    gated_step = _behind_gate(steps.call.with_gate(), steps)
+
+    def skipping(*operands: np.ndarray) -> tuple[np.ndarray, ...]:
+        if not pullbacks.are_stray(call.body, operands[count]).any():
+            return step(*operands)
+        views = batch.with_every_axis(operands)
+        strays = pullbacks.are_stray(call.body, views[count])
+        chosen = views[position] if call.is_gated else np.True_
+        if not (chosen & strays).any():
+            return step(*operands)
+        gate = np.broadcast_to(chosen & ~strays, call.batch_shape)
+        return gated_step(*operands[:position], gate, *operands[count:])
+
+    return skipping
 
 
 class _Steps:
@@ -195,7 +218,7 @@ class _Steps:
             def finish(number: int, found: tuple[Arrays, Pullback | None]) -> Arrays:
                 outputs, pullback = found
                 digested = [outputs[i] for i in inexact]
-                handle = pullbacks.handle_of(serial, number, digested, self._batch.shape)
+                handle = pullbacks.handle_of(call.body, serial, number, digested, self._batch.shape)
                 if pullback is not None:
                     entry[pullbacks.key_of(kind, handle)] = pullback
                 return *outputs, handle

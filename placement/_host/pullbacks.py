@@ -7,12 +7,14 @@ The program gets a *handle* for each: a row of 32-bit words.
 | 0 | this process. JAX may also pass a row of zeros, for a branch that was not taken |
 | 1 | the serial number of the call. A whole batch is one call |
 | 2 | the place in that batch |
-| 3 | a checksum of the call's arguments |
+| 3 | the `number` of the body |
+| 4 | a checksum of the call's arguments |
 | two for each inexact output | a digest of the output, which a rebuilt pullback must match |
 
 The branches of a `cond` share their residuals. Under `vmap` all branches run, so a backward call
-can be given the handle of another call, whose results JAX then discards. Such a row must not fail
-that call, and must not get its pullback stored for the other.
+can be given the handle and the arguments of another call, and JAX then discards its results. Such a
+row is skipped if it is zeros or names another body. If it is from another call of the same body, it
+must not be compared with this call's output, and must not get a pullback stored for the other.
 """
 
 import collections
@@ -38,11 +40,8 @@ Entry = dict[Hashable, Callable[..., Any]]
 _PROCESS = 1 + secrets.randbelow(2**32 - 1)
 _serials = itertools.count()
 _WEIGHTS = np.random.default_rng(0).uniform(1, 2, 1021) * (-1) ** np.arange(1021)
-_CHECKSUM = 3
-# A checksum reads about this many values of an argument, so that its cost does not grow with that.
-_SAMPLES = 32
-# Enough for twice as many values of 16 bytes each.
-_FACTORS = np.random.default_rng(0).integers(2**32, size=32 * _SAMPLES, dtype=np.uint32) | 1
+_BODY, _CHECKSUM, _DIGESTS = 3, 4, 5
+_FACTORS = np.random.default_rng(0).integers(2**64, size=1021, dtype=np.uint64) | 1
 # Relative to an output's norm, how far a second run may differ beyond the rounding of its type.
 _TOLERANCE = 1e-5
 
@@ -124,20 +123,22 @@ def new_serial() -> int:
 
 
 def handle_of(
-    serial: int, first: int, outputs: Sequence[np.ndarray], batch: tuple[int, ...]
+    body: Body, serial: int, first: int, outputs: Sequence[np.ndarray], batch: tuple[int, ...]
 ) -> Any:
     """The handle of a pullback, with one row for each element of a vectorized `batch`.
 
     It still needs `sign`.
     """
     count = math.prod(batch)
-    handle = np.empty((count, 4 + 2 * len(outputs)), np.uint32)
+    handle = np.empty((count, _DIGESTS + 2 * len(outputs)), np.uint32)
     handle[:, :2] = _PROCESS, serial
     handle[:, 2] = range(first, first + count)
+    handle[:, _BODY] = body.number
     if count:
         for i, output in enumerate(outputs):
             digests = _digest(_finite(output.reshape(count, -1)))
-            handle[:, 4 + 2 * i : 6 + 2 * i] = digests[:, None].view("u4")
+            start = _DIGESTS + 2 * i
+            handle[:, start : start + 2] = digests[:, None].view("u4")
     return handle.reshape(*batch, handle.shape[1])
 
 
@@ -151,15 +152,26 @@ def checksums(kind: int, primals: Sequence[np.ndarray], axes: int) -> np.ndarray
 
     Each primal starts with that many `axes` of the batch, on which it has size 1 if it is shared.
     """
-    total = np.full((1,) * (axes + 1), kind, np.uint32)
+    total = np.full((1,) * (axes + 1), kind, np.uint64)
     for primal in primals:
-        if not primal.nbytes:
-            continue
-        rows = primal.reshape(*primal.shape[:axes], -1)
-        sample = np.ascontiguousarray(rows[..., :: max(rows.shape[-1] // _SAMPLES, 1)])
-        raw = sample.view(np.uint8)
-        total = total * _FACTORS[0] + raw @ _FACTORS[: raw.shape[-1], None]
-    return total[..., 0]
+        if primal.nbytes:
+            rows = np.ascontiguousarray(primal.reshape(*primal.shape[:axes], -1))
+            total = total * _FACTORS[0] + _weighted_words(rows)
+    # Only the upper half of a product depends on all the bits of its factors.
+    return (total * _FACTORS[0] >> 32)[..., 0]
+
+
+def _weighted_words(rows: np.ndarray) -> np.ndarray:
+    """A weighted sum of all the bits of each row, as a row of one number."""
+    words = rows.view(f"u{min(rows.itemsize, 4)}")
+    period = len(_FACTORS)
+    if words.shape[-1] <= period:
+        return words @ _FACTORS[: words.shape[-1], None]
+    whole = words.shape[-1] - words.shape[-1] % period
+    periods = words[..., :whole].reshape(*words.shape[:-1], -1, period)
+    folded = periods.sum(-2, words.dtype)
+    folded[..., : words.shape[-1] - whole] += words[..., whole:]
+    return folded @ _FACTORS[:, None]
 
 
 def sign(handles: np.ndarray, sums: np.ndarray) -> None:
@@ -175,6 +187,12 @@ def key_of(kind: int, handle: np.ndarray) -> Hashable:
 def key_of_rebuilt(kind: int, handle: np.ndarray, primals: Sequence[np.ndarray]) -> Hashable:
     """The handle may be that of another call, so this key also depends on all of `primals`."""
     return key_of(kind, handle), *(zlib.crc32(primal.tobytes()) for primal in primals)
+
+
+def are_stray(body: Body, handles: np.ndarray) -> np.ndarray:
+    """Which rows of `handles` cannot be from a call of `body`."""
+    process = handles[..., 0]
+    return (process == 0) | ((process == _PROCESS) & (handles[..., _BODY] != body.number))
 
 
 def serial_of(handle: np.ndarray) -> int:
@@ -212,16 +230,18 @@ def _digest(rows: np.ndarray) -> np.ndarray:
         return total.real + math.sqrt(2) * total.imag
 
 
-def matches(handle: np.ndarray, sums: np.ndarray, outputs: Sequence[np.ndarray]) -> bool:
+def matches(
+    handle: np.ndarray, sums: Callable[[], np.ndarray], outputs: Sequence[np.ndarray]
+) -> bool:
     """Whether `outputs` are, up to rounding, those for which `handle` was made.
 
-    Rows that were not made for arguments with the checksums `sums` are passed over.
+    Rows that were not made for arguments with the checksums `sums()` are passed over.
     """
     rows = handle.reshape(-1, handle.shape[-1])
     if not len(rows):
         return True
-    ours = (rows[:, 0] == _PROCESS) & (handle[..., _CHECKSUM] == sums).ravel()
-    digests = rows[:, 4:].copy().view(np.float64)
+    differs = np.zeros(len(rows), np.bool_)
+    digests = rows[:, _DIGESTS:].copy().view(np.float64)
     for before, output in zip(digests.T, outputs):
         values = _finite(output.reshape(len(rows), -1))
         with np.errstate(all="ignore"):
@@ -229,9 +249,11 @@ def matches(handle: np.ndarray, sums: np.ndarray, outputs: Sequence[np.ndarray])
             allowed = norms * (_TOLERANCE + 4 * float(jnp.finfo(output.dtype).eps))
             now = _digest(values)
             same = (abs(now - before) <= allowed) | ~(np.isfinite(now) | np.isfinite(before))
-        if not same[ours].all():
-            return False
-    return True
+        differs |= ~same
+    if not differs.any():
+        return True
+    ours = (rows[:, 0] == _PROCESS) & (handle[..., _CHECKSUM] == sums()).ravel()
+    return not differs[ours].any()
 
 
 class _Keeper:
@@ -279,5 +301,5 @@ def _serials_on_devices(array: jax.Array) -> set[int]:
 
 
 def _may_be_handles(array: jax.Array) -> bool:
-    is_rows = array.dtype == np.uint32 and array.ndim > 0 and array.shape[-1] >= 6
-    return is_rows and array.shape[-1] % 2 == 0
+    is_rows = array.dtype == np.uint32 and array.ndim > 0 and array.shape[-1] > _DIGESTS
+    return is_rows and (array.shape[-1] - _DIGESTS) % 2 == 0

@@ -229,6 +229,58 @@ def test_the_branches_of_a_batched_cond_keep_their_pullbacks_apart(other, way, o
     assert_same(way(marked)(xs, chosen), slopes(unmarked, unmarked)(xs, chosen))
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"vectorized": True}, {"vectorized": "expand_dims"}, {"workers": 2}], ids=str
+)
+@pytest.mark.parametrize("way", [lambda f: f, placement.jit], ids=["eager", "placement"])
+@pytest.mark.parametrize("guard", ["abs", "when", "catch"])
+@pytest.mark.parametrize("other", ["jax", "body"])
+@pytest.mark.sampled(4)
+def test_a_rule_never_gets_the_residuals_of_another_branch(other, guard, way, options):
+    def vjp(w, x):
+        if (x <= 0).any():
+            raise ArithmeticError("out of its domain")
+        return w * np.log(x), lambda g: (g * np.log(x), g * w / x)
+
+    options = {**options, "returns": float}
+    log = on_host.python(lambda w, x: vjp(w, x)[0], vjp=vjp, **options)
+    caught = on_host.python(lambda w, x: vjp(w, x)[0], vjp=vjp, catch=ArithmeticError, **options)
+    times = on_host.python(
+        np.multiply, vjp=lambda w, x: (w * x, lambda g: (g * x, g * w)), **options
+    )
+    first = {
+        "abs": lambda w, x: log(w, abs(x)),
+        "when": lambda w, x: placement.when(x > 0, log)(w, x),
+        "catch": lambda w, x: caught(w, abs(x) if "vectorized" in options else x)[0],
+    }[guard]
+    second = {"jax": jnp.multiply, "body": lambda w, x: placement.when(x < 0, times)(w, x)}[other]
+
+    def slopes(first, second):
+        def pair(w, x):
+            return jnp.float32([1, 2]) * lax.cond(x > 0, first, second, w, x)
+
+        return jax.vmap(jax.jacrev(pair, (0, 1)), (None, 0))
+
+    args = jnp.float32(1.5), jnp.float32([2, -3, 4])
+    expected = slopes(lambda w, x: w * jnp.log(x), jnp.multiply)(*args)
+    assert_same(way(slopes(first, second))(*args), expected)
+
+
+@pytest.mark.parametrize("size", [100, 5000])
+def test_calls_in_two_branches_are_told_apart_by_any_one_value(size):
+    f = scaled_sine([], pullbacks=1)
+
+    def slopes(f):
+        def total(x, c):
+            y = lax.cond(c, lambda x: f(x, 1.0), lambda x: f(2 * x, 1.0), x)
+            return y.sum() + f(x, 3.0).sum()  # This call pushes their pullbacks out.
+
+        return jax.vmap(jax.grad(total))
+
+    args = jnp.zeros((2, size)).at[:, 1].set(1), jnp.array([True, False])
+    assert_same(placement.jit(slopes(f))(*args), slopes(lambda x, k: jnp.sin(k * x))(*args))
+
+
 def test_a_rebuilt_pullback_is_used_again():
     calls = []
     f = scaled_sine(calls, pullbacks=1)
