@@ -11,6 +11,7 @@ from typing import Any
 
 from placement._errors import WorkerDied
 from placement._host import failures, jobs, parcels
+from placement._host.bodies import Body
 from placement._host.chunks import Chunk, Flight, Landing, Outcome, Site
 from placement._host.work import copied
 
@@ -47,6 +48,20 @@ class ExecutorSite(Site):
         return 0
 
 
+def _submitted(
+    executor: concurrent.futures.Executor, task: Callable[[], Any], body: Body
+) -> concurrent.futures.Future[Any]:
+    try:
+        return executor.submit(task)
+    except Exception as error:
+        note = (
+            f"The executor of {body.label} takes no task. If it is shut down or broken, mark the "
+            "function again with a new one."
+        )
+        failures.add_note(error, note)
+        raise
+
+
 class _Task(Flight):
     """One submitted chunk.
 
@@ -62,7 +77,7 @@ class _Task(Flight):
             self._future = concurrent.futures.Future()
             self._future.set_result(task())
         else:
-            self._future = site.executor.submit(task)
+            self._future = _submitted(site.executor, task, chunk.body)
         site.tasks.add(self)
         self._future.add_done_callback(chunk.wake)
 

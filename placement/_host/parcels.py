@@ -88,7 +88,7 @@ class Sender:
             "timeout": body.timeout or math.inf,
             "abandons": abandons and body.timeout is not None,
             "catches": body.catch is not None,
-            "errstate": np.geterr(),
+            "errstate": _errstate(),
             "settings": settings,
             "needs_jax": settings != _DEFAULTS,
         }
@@ -99,6 +99,15 @@ class Sender:
             if self._functions is None:
                 self._functions = _pickled_functions(body)
             return self._functions
+
+
+def _errstate() -> dict[str, object]:
+    """NumPy's, with a warning in place of a call of a handler, which stays in this process."""
+    modes = dict(np.geterr())
+    for kind, mode in modes.items():
+        if mode in ("call", "log"):
+            modes[kind] = "warn"
+    return modes
 
 
 def _pickled_functions(body: Body) -> bytes:

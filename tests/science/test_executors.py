@@ -36,6 +36,13 @@ class Recording(concurrent.futures.Executor):
         return self.futures[-1]
 
 
+def test_an_executor_that_is_shut_down_is_explained():
+    executor = concurrent.futures.ThreadPoolExecutor(1)
+    executor.shutdown()
+    with pytest.raises(RuntimeError, match=r"(?s)after shutdown.*`solve`.*with a new one"):
+        like_first(abs, executor=executor, name="solve")(X)
+
+
 def check_values_and_rules(executor):
     def value(w, x):
         if x < 0:

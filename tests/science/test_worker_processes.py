@@ -164,6 +164,15 @@ def test_a_body_that_uses_jax_has_a_cpu_and_the_callers_settings():
         assert_same(f(np.float64(1), key), (np.float64(1 / 3), jax.random.split(key)[0]), 1e-15)
 
 
+@pytest.mark.isolated
+def test_a_worker_follows_numpys_errstate_but_calls_no_handler():
+    f = like_first(np.log, processes=1)
+    with np.errstate(all="call", call=print):
+        assert np.isnan(f(np.float32(-1)))
+    with np.errstate(all="raise"), pytest.raises(FloatingPointError):
+        f(np.float32(-1))
+
+
 def unreliable():
     """A body whose argument says how it fails."""
 
