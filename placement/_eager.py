@@ -70,7 +70,10 @@ def _jit(
         return results, None
 
     fun.__name__ = program.name
-    jitted = jax.jit(fun)
+    # A result in host memory is committed. If it is made from the shapes of the arguments alone, as
+    # an optimizer's first state is, it must still be on their devices.
+    stores = any(_jaxprs.in_host_memory(atom.aval) for atom in jaxpr.outvars)
+    jitted = jax.jit(fun, keep_unused=stores)
     if blocks:
         return lambda *args: program.runtime.call("flag", jitted, args, {})
     return lambda *args: jitted(*args)[0]

@@ -51,7 +51,7 @@ def _whole(eqn: JaxprEqn, is_awaited_later: bool = False) -> JaxprEqn:
     if segment.route == "callback":
         params = {"segment": segment, "shards": None, "half": None}
         return eqn.replace(primitive=callback_p, params=params)
-    params = {"segment": segment, "body": segment.body, "background": is_awaited_later}
+    params = {**eqn.params, "body": segment.body, "background": is_awaited_later}
     return eqn.replace(primitive=compute_on_p, params=params)
 
 

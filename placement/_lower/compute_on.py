@@ -69,23 +69,28 @@ def _provide_lapack(ctx: Context, platform: Platform, segment: HostSegment) -> N
         )
 
 
-def _plain_operands(ctx: Context, body: Jaxpr, args: Values) -> Values:
+def _plain_operands(ctx: Context, body: Jaxpr, args: Values, known: shardings.Known) -> Values:
     if shardings.may_disagree(ctx):
-        args = shardings.agreeing(ctx, body, args)
+        args = shardings.agreeing(ctx, body, args, known)
     # The compiler fails its own verifier if an operand has another layout, as the result of a
     # convolution can.
     return [_row_major(ctx, x, aval) for x, aval in zip(args, ctx.avals_in)]
 
 
 def _lower(
-    ctx: Context, *args: ir.Value, segment: HostSegment, body: Jaxpr, background: bool
+    ctx: Context,
+    *args: ir.Value,
+    segment: HostSegment,
+    body: Jaxpr,
+    background: bool,
+    known: shardings.Known,
 ) -> Values:
     context.COMPUTE_ON.require()
     platform = platforms.named(lowering.platform_of(ctx))
     _provide_lapack(ctx, platform, segment)
     operands: Values = args
     if platform.needs_plain_operands:
-        operands = _plain_operands(ctx, body, args)
+        operands = _plain_operands(ctx, body, args, known)
     if background:
         copies.ask_for_overlap(ctx)
     repairs.ask_for_host_code(platform)
@@ -123,7 +128,8 @@ def _in_their_memories(outs: Values, segment: HostSegment, platform: Platform) -
     return list(map(lowering.in_memory, outs, kinds))
 
 
-# Parameters `segment`, the `body` to run for it, and whether it is awaited later (`background`).
+# Parameters `segment`, the `body` to run for it, whether it is awaited later (`background`), and
+# the `known` shardings of its operands.
 compute_on_p = _jaxprs.primitive(
     "compute_on", _lower, lambda *_, segment, **__: [var.aval for var in segment.outvars]
 )

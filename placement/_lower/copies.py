@@ -94,9 +94,9 @@ def _step(stack: jax.Array, index: jax.Array, *, aval: AbstractValue) -> jax.Arr
     return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
 
 
-def _lower_with_step(ctx: Context, *args: ir.Value) -> Values:
+def _lower_with_step(ctx: Context, *args: ir.Value, known: shardings.Known) -> Values:
     ask_for_overlap(ctx)
-    sharding = shardings.of_stack(ctx)
+    sharding = shardings.of_stack(ctx, known)
 
     def with_step(stack: jax.Array, step: jax.Array, index: jax.Array) -> list[jax.Array]:
         if sharding is not None:

@@ -21,31 +21,44 @@ from placement._compat.effects import ORDERED
 from placement._compat.lowering import Context, Values
 from placement._compat.tracing import Jaxpr
 from placement._lower import background, flag, repairs
-from placement._passes.ir import Block, Unit
+from placement._lower.cohorts import Cohorts
+from placement._lower.shardings import around_copy
+from placement._passes.ir import Block, Shardings, Unit, segment_p
 from placement._passes.partition import Machine, check_around_marks, donates_host_memory, partition
+from placement._passes.streaming.pieces import with_step_p
 from placement._primitives.definitions import MARKS, hide_effects_p, inline_p
 
 
-def _emit(block: Block) -> Jaxpr:
+def _emit(block: Block, machine: Machine) -> Jaxpr:
     """The closed jaxpr of a partitioned block, with one equation for each host segment."""
     done: dict[Block, Jaxpr] = {}
-    return _closed(block, done)
+    arguments: Shardings = {}
+    results: Shardings = {}
+    if machine.devices > 1 and machine.arguments:
+        arguments = machine.shardings_of(block.invars)
+        results = _shardings_of_results(block)
+    return _closed(block, done, Cohorts(block, arguments, results))
 
 
-def _closed(block: Block, done: dict[Block, Jaxpr]) -> Jaxpr:
+def _closed(block: Block, done: dict[Block, Jaxpr], cohorts: Cohorts) -> Jaxpr:
     if block not in done:
-        eqns = [_equation(unit, done) for unit in block.units]
+        eqns = []
+        for unit in block.units:
+            eqns += around_copy(_equation(unit, done, cohorts), cohorts)
         eqns, outvars = background.lowerable(eqns, block.outvars)
         done[block] = _jaxprs.with_constants(block.invars, outvars, eqns)
     return done[block]
 
 
-def _equation(unit: Unit, done: dict[Block, Jaxpr]) -> JaxprEqn:
+def _equation(unit: Unit, done: dict[Block, Jaxpr], cohorts: Cohorts) -> JaxprEqn:
     (eqn,) = unit.eqns
     if unit.blocks:
         pairs = zip(unit.blocks, equations.subjaxprs(eqn))
-        inside = [_nested(_closed(block, done), like, eqn) for block, like in pairs]
+        inside = [_nested(_closed(block, done, cohorts), like, eqn) for block, like in pairs]
         return equations.with_subjaxprs(eqn, inside)
+    if eqn.primitive is segment_p or eqn.primitive is with_step_p:
+        known = tuple(map(cohorts.sharding_of, eqn.invars))
+        return eqn.replace(params={**eqn.params, "known": known})
     return eqn
 
 
@@ -81,6 +94,19 @@ def _shardings_of_operands() -> list[jax.sharding.Sharding | None]:
     return shardings
 
 
+def _shardings_of_results(block: Block) -> Shardings:
+    """Those that the user has asked for. `block` is that of the module's only equation."""
+    module = wrappers.current_module()
+    inside = dict(zip(module.jaxpr.eqns[0].outvars, block.outvars))
+    shardings = {}
+    for atom, sharding in zip(reversed(module.jaxpr.outvars), reversed(module.result_shardings)):
+        if isinstance(atom, Var) and isinstance(sharding, jax.NamedSharding):
+            result = inside.get(atom)
+            if isinstance(result, Var):
+                shardings[result] = sharding
+    return shardings
+
+
 def _lower_mark(primitive: Primitive, ctx: Context, *args: ir.Value, **params: Any) -> Values:
     repairs.ask_for_those_needed(ctx)
     effects = primitive.abstract_eval(*ctx.avals_in, **params)[1]
@@ -105,7 +131,7 @@ def _lower_for_one_platform(
     else:
         machine = _machine(ctx)
     (block,) = partition(_jaxprs.only(mark), machine).units[0].blocks
-    jaxpr = _emit(block)
+    jaxpr = _emit(block, machine)
 
     callbacks = [segment for segment in block.segments() if segment.route == "callback"]
     if is_whole and callbacks:
@@ -129,7 +155,7 @@ def _lower_for_one_platform(
 def _lower_module(ctx: Context, *args: ir.Value, call_jaxpr: Jaxpr) -> Values:
     repairs.ask_for_those_needed(ctx)
     machine = _machine(ctx, _shardings_of_operands())
-    jaxpr = _emit(partition(call_jaxpr, machine))
+    jaxpr = _emit(partition(call_jaxpr, machine), machine)
     with context.standard_promotion():
         jaxpr = flag.carried(jaxpr, lowering.device_count(ctx), machine.platform)
         return lowering.lower_jaxpr(ctx, jaxpr, args)

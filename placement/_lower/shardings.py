@@ -1,25 +1,29 @@
-"""Sharding the operands of a host region so that the region needs no collective.
+"""Sharding host regions and copies so that no collective is needed on the host.
 
 With several devices a region is elementwise. But the compiler still puts a collective in it if two
 operands that meet there are sharded in different ways, and the host then fails when it runs that.
-So the operands are made to agree before they enter.
+So the operands are made to agree before they enter. An array in host memory has the sharding of its
+cohort, which `cohorts.py` finds. Without one, it is taken to be like the arguments of its shape.
 """
 
 import collections
 from collections.abc import Sequence
 
 import jax
-from jax.extend.core import Var
+from jax.core import AbstractValue
+from jax.extend.core import JaxprEqn, Var
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 
 from placement import _jaxprs
-from placement._compat import lowering, wrappers
+from placement._compat import equations, lowering, releases, wrappers
 from placement._compat.tracing import Atom, Jaxpr, array_type, stored_type
-from placement._lower import devices
-from placement._passes.ir import DisjointSets
+from placement._lower import cohorts, devices
 from placement._passes.streaming import pieces
+from placement._targets import platforms
 
+# For each operand of an equation, the sharding of its cohort.
+Known = Sequence[jax.NamedSharding | None]
 # Up to this many bytes, an operand that is broadcast goes to every device whole.
 _SMALL = 1 << 20
 
@@ -31,12 +35,15 @@ def may_disagree(ctx: lowering.Context) -> bool:
     return is_free and lowering.device_count(ctx) > 1
 
 
-def agreeing(ctx: lowering.Context, body: Jaxpr, args: lowering.Values) -> list[ir.Value]:
+def agreeing(
+    ctx: lowering.Context, body: Jaxpr, args: lowering.Values, known: Known
+) -> list[ir.Value]:
     """`args`, such that those which meet in `body` will be sharded alike."""
     values = dict(zip(body.invars, args))
     stored = {v for v, aval in zip(body.invars, ctx.avals_in) if _jaxprs.in_host_memory(aval)}
-    sets, stretched = _meetings(body)
-    known = _shardings_in_host_memory()
+    sets, stretched = cohorts.meetings(body)
+    of_cohort = {var: sharding for var, sharding in zip(body.invars, known) if sharding}
+    guessed = _shardings_in_host_memory()
     replicated = jax.NamedSharding(devices.mesh_over(lowering.device_count(ctx)), jax.P())
     for members in sets.split([*body.invars, *stretched]):
         operands = [var for var in dict.fromkeys(members) if var in values]
@@ -45,13 +52,18 @@ def agreeing(ctx: lowering.Context, body: Jaxpr, args: lowering.Values) -> list[
             continue
         if not stored.isdisjoint(operands):
             # No collective can read host memory, so all are sharded like the operands there.
+            by_shape = {
+                array_type(var).shape: of_cohort[var] for var in operands if var in of_cohort
+            }
+            if len(operands) > 1:
+                by_shape = guessed | by_shape
             for var in operands:
-                sharding = known.get(array_type(var).shape)
+                sharding = by_shape.get(array_type(var).shape)
                 if sharding:
-                    values[var] = _constrained(ctx, values[var], var, sharding)
+                    values[var] = _constrained(ctx, values[var], var.aval, sharding)
         elif not stretched.isdisjoint(members) and _jaxprs.total_bytes(operands) <= _SMALL:
             for var in operands:
-                values[var] = _constrained(ctx, values[var], var, replicated)
+                values[var] = _constrained(ctx, values[var], var.aval, replicated)
         elif len(operands) > 1 and len(shapes) == 1:
             group = wrappers.current_module().new_group()
             for var in operands:
@@ -59,17 +71,18 @@ def agreeing(ctx: lowering.Context, body: Jaxpr, args: lowering.Values) -> list[
     return list(values.values())
 
 
-def of_stack(ctx: lowering.Context) -> jax.NamedSharding | None:
+def of_stack(ctx: lowering.Context, known: Known) -> jax.NamedSharding | None:
     """How to shard the stack in host memory that is the first operand, if we have to choose.
 
-    That is like the program's results of its shape, or else like its arguments. Left to itself, the
-    compiler may replicate the gradient of a sharded stack, so that each device stores all of it.
+    That is like its cohort, or like the program's results of its shape, or like its arguments of
+    that shape. Left to itself, the compiler may replicate the gradient of a sharded stack, so that
+    each device stores all of it.
     """
     if not may_disagree(ctx):
         return None
     module = wrappers.current_module()
-    known = _shardings_in_host_memory() | _by_shape(module.jaxpr.outvars, module.result_shardings)
-    sharding = known.get(stored_type(ctx.avals_in[0]).shape)
+    guessed = _shardings_in_host_memory() | _by_shape(module.jaxpr.outvars, module.result_shardings)
+    sharding = known[0] or guessed.get(stored_type(ctx.avals_in[0]).shape)
     if sharding is None or any(sharding.spec[:1]):
         return None
     return sharding
@@ -91,30 +104,56 @@ def _by_shape(
     return {shape: some.pop() for shape, some in found.items() if len(some) == 1}
 
 
-def _meetings(body: Jaxpr) -> tuple[DisjointSets[Var], set[Var]]:
-    """The sets of values that are combined element by element, and those that are broadcast."""
-    sets: DisjointSets[Var] = DisjointSets()
-    stretched: set[Var] = set()
-    for eqn in body.eqns:
-        if eqn.primitive is jax.lax.optimization_barrier_p:
-            continue
-        result = eqn.outvars[0]
-        is_slice = eqn.primitive in (pieces.layer_p, pieces.step_p)
-        for var in _jaxprs.variables(eqn.invars):
-            if not array_type(var).shape:
-                continue
-            if is_slice or array_type(var).shape == array_type(result).shape:
-                sets.join(var, result)
-            else:
-                stretched.add(var)
-    return sets, stretched
-
-
 def _constrained(
-    ctx: lowering.Context, value: ir.Value, var: Var, sharding: jax.NamedSharding
+    ctx: lowering.Context, value: ir.Value, aval: AbstractValue, sharding: jax.NamedSharding
 ) -> ir.Value:
     def constrain(x: jax.Array) -> list[jax.Array]:
         return [jax.lax.with_sharding_constraint(x, sharding)]
 
-    alone = ctx.replace(avals_in=[var.aval], avals_out=[var.aval])
+    alone = ctx.replace(avals_in=[aval], avals_out=[aval])
     return lowering.lower_untyped(alone, constrain, [value])[0]
+
+
+def around_copy(eqn: JaxprEqn, found: cohorts.Cohorts) -> list[JaxprEqn]:
+    """`eqn`. If it copies between the memories, both its sides are sharded like that on the host.
+
+    Where the work needs another sharding, the compiler could otherwise change it in host memory.
+    """
+    if _jaxprs.is_transfer(eqn) and equations.is_annotation(eqn) and len(eqn.invars) == 1:
+        position = 0
+    elif eqn.primitive in (pieces.with_step_p, pieces.with_layer_p):
+        position = 1
+    else:
+        return [eqn]
+    source, (result,) = eqn.invars[position], eqn.outvars
+    is_fetch = _jaxprs.in_host_memory(source.aval)
+    if is_fetch and position:
+        return [eqn]  # The step has been stored already.
+    sharding = found.sharding_for_copy(source if is_fetch or position else result)
+    if sharding is None:
+        return [eqn]
+    if is_fetch:
+        fetched = Var(result.aval)
+        held = equations.make(_hold_p, [fetched], [result], eqn, sharding=sharding, stores=False)
+        return [eqn.replace(outvars=[fetched]), held]
+    operands = list(eqn.invars)
+    alike = operands[position] = Var(source.aval)
+    held = equations.make(_hold_p, [source], [alike], eqn, sharding=sharding, stores=True)
+    return [held, eqn.replace(invars=operands)]
+
+
+def _lower_hold(
+    ctx: lowering.Context, value: ir.Value, *, sharding: jax.NamedSharding, stores: bool
+) -> lowering.Values:
+    platform = platforms.named(lowering.platform_of(ctx))
+    if not platform.needs_plain_operands or not may_disagree(ctx):
+        return [value]
+    (aval,) = ctx.avals_in
+    value = _constrained(ctx, value, aval, sharding)
+    if stores and releases.LAYOUTS_CAN_BE_SHARDED:
+        # A collective chooses a layout of its own, which the array in host memory must not get.
+        value = lowering.row_major(ctx, value, aval)
+    return [value]
+
+
+_hold_p = _jaxprs.primitive("hold_sharding", _lower_hold, lambda aval, **_: [aval])

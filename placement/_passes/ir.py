@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from placement import _jaxprs, _source
 from placement._compat import effects, equations
-from placement._compat.tracing import Atom, Jaxpr, Traceback
+from placement._compat.tracing import Atom, Jaxpr, Traceback, array_type
 from placement._host.bodies import Body
 from placement._host.programs import ProgramRuntime
 from placement._primitives.contents import contents, contents_of_equation
@@ -99,6 +99,14 @@ def passed_in(shardings: Shardings, operands: Sequence[Atom], invars: Sequence[V
         return {}
     pairs = zip(operands, invars)
     return {var: shardings[x] for x, var in pairs if isinstance(x, Var) and x in shardings}
+
+
+def likely_specs(shardings: Shardings, array: Atom) -> list[jax.P]:
+    """How `array` is sharded if that is known, and otherwise how the arrays of its shape are."""
+    if isinstance(array, Var) and array in shardings:
+        return [shardings[array].spec]
+    shape = array_type(array).shape
+    return [x.spec for var, x in shardings.items() if array_type(var).shape == shape]
 
 
 def joined(inner: Traceback, outer: Traceback) -> Traceback:
@@ -371,7 +379,8 @@ class DisjointSets(Generic[T]):
     def __init__(self) -> None:
         self._parent: dict[T, T] = {}
 
-    def _root(self, item: T) -> T:
+    def root(self, item: T) -> T:
+        """The item that stands for the group of `item`, until that is joined to another."""
         parent = self._parent
         while item in parent:
             parent[item] = parent.get(parent[item], parent[item])
@@ -379,7 +388,7 @@ class DisjointSets(Generic[T]):
         return item
 
     def join(self, first: T, second: T) -> None:
-        first, second = self._root(first), self._root(second)
+        first, second = self.root(first), self.root(second)
         if first != second:
             self._parent[first] = second
 
@@ -387,5 +396,5 @@ class DisjointSets(Generic[T]):
         """`items` by group. Groups and their members keep the given order."""
         members: dict[T, list[T]] = {}
         for item in items:
-            members.setdefault(self._root(item), []).append(item)
+            members.setdefault(self.root(item), []).append(item)
         return list(members.values())

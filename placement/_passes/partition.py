@@ -49,6 +49,10 @@ class Machine:
     donates: bool = False
     is_export: bool = False
 
+    def shardings_of(self, invars: Sequence[Var]) -> Shardings:
+        pairs = zip(reversed(invars), reversed(self.arguments))
+        return {var: x for var, x in pairs if isinstance(x, jax.NamedSharding)}
+
     def target_of(self, jaxpr: Jaxpr) -> Target:
         return self.target or Target.resolve(self.platform, contents(jaxpr).rehearsal)
 
@@ -63,10 +67,8 @@ def partition(jaxpr: Jaxpr, machine: Machine) -> Block:
             program = dataclasses.replace(program, runtime=outermost.runtime)
         jaxpr = _jaxprs.as_one_equation(jaxpr, program_p, program=program)
     scope = Scope(function="", runtime=ProgramRuntime(), devices=machine.devices)
-    pairs = zip(reversed(jaxpr.invars), reversed(machine.arguments))
-    shardings = {var: x for var, x in pairs if isinstance(x, jax.NamedSharding)}
     with context.standard_promotion():
-        return _AroundMarks(machine, shardings).block(jaxpr, scope)
+        return _AroundMarks(machine, machine.shardings_of(jaxpr.invars)).block(jaxpr, scope)
 
 
 def _is_placed_whole(jaxpr: Jaxpr, machine: Machine) -> bool:

@@ -93,7 +93,7 @@ class Explaining:
             f"In the backward pass of {where}, a gradient is in host memory "
             "where JAX must sum it on the device. That happens when a loop closes over an array in "
             "host memory. Fetch that with `to_device` before the loop, or pass a stack of weights "
-            "as the loop's input."
+            "as the loop's input. A `shard_map` over a replicated one needs `check_vma=True`."
         )
 
 

@@ -24,7 +24,7 @@ with_layer_p.def_abstract_eval(lambda stack, _, __: stack)
 step_p = Primitive("read_step")
 with_step_p = Primitive("write_step")
 step_p.def_abstract_eval(lambda _, __, aval: aval)
-with_step_p.def_abstract_eval(lambda stack, _, __: stack)
+with_step_p.def_abstract_eval(lambda stack, *_, **__: stack)
 
 # Applies the `Update` in its parameter `update` to an array, in place. The next operands are those
 # of that update. If one more follows, the array is a stack, and that is the index of the step.

@@ -13,7 +13,7 @@ from jax.extend.core import Var
 
 from placement import _jaxprs
 from placement._compat.tracing import array_type
-from placement._passes.ir import Block, Shardings, Unit
+from placement._passes.ir import Block, Shardings, Unit, likely_specs
 from placement._passes.streaming import limits
 
 
@@ -60,12 +60,12 @@ def pieces_of(aval: ShapedArray, axis: int, least: int = 1) -> tuple[int, int]:
 
 
 def _free_axes(array: Var, shardings: Shardings, devices: int) -> list[int]:
-    """The axes along which `array` can be cut, if it is sharded like the arguments of its shape.
+    """The axes along which `array` can be cut, since they are not likely to be sharded.
 
     The first axis that gives pieces below `HUGE_VALUE` comes first, or else the longest.
     """
     shape = array_type(array).shape
-    specs = [x.spec for var, x in shardings.items() if array_type(var).shape == shape]
+    specs = likely_specs(shardings, array)
     if (devices > 1 and not specs) or not all(isinstance(size, int) for size in shape):
         return []
     split = set()
