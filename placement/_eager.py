@@ -50,7 +50,7 @@ def _with_numbers_as_arguments(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
 # Keyed by what a body computes, not by its function, since each call traces the body anew.
 @functools.lru_cache(maxsize=512)
 def _jit(
-    keyed: Keyed[tuple[Primitive, Jaxpr, dict[str, Any]]],
+    keyed: Keyed[tuple[Primitive, Jaxpr, dict[str, Any]]], keeps_unused: bool
 ) -> Callable[..., Sequence[jax.Array]]:
     """A function that runs one mark, and waits for it if it holds Python bodies."""
     primitive, jaxpr, params = keyed.value
@@ -70,10 +70,7 @@ def _jit(
         return results, None
 
     fun.__name__ = program.name
-    # A result in host memory is committed. If it is made from the shapes of the arguments alone, as
-    # an optimizer's first state is, it must still be on their devices.
-    stores = any(_jaxprs.in_host_memory(atom.aval) for atom in jaxpr.outvars)
-    jitted = jax.jit(fun, keep_unused=stores)
+    jitted = jax.jit(fun, keep_unused=keeps_unused)
     if blocks:
         return lambda *args: program.runtime.call("flag", jitted, args, {})
     return lambda *args: jitted(*args)[0]
@@ -89,12 +86,28 @@ def _in_program(
     return program_p.bind(*args, call_jaxpr=jaxpr, program=program)
 
 
+def _stores_on_a_mesh(jaxpr: Jaxpr, args: Sequence[Any]) -> bool:
+    """Whether it has a result in host memory, and all its arguments are on one mesh.
+
+    Such a result is committed. It must be on that mesh even if it is made from the shapes of
+    the arguments alone, as an optimizer's first state is. So JAX must keep the unused arguments.
+    """
+    if not args or not any(_jaxprs.in_host_memory(atom.aval) for atom in jaxpr.outvars):
+        return False
+    shardings = [getattr(arg, "sharding", None) for arg in args]
+    meshes = {x.mesh if isinstance(x, jax.NamedSharding) else None for x in shardings}
+    mesh = meshes.pop()
+    if meshes or mesh is None or mesh.size == 1:
+        return False
+    return not any(arg.is_deleted() for arg in args)
+
+
 def _run_traced(
     primitive: Primitive, *args: jax.Array, call_jaxpr: Jaxpr, **params: Any
 ) -> Sequence[jax.Array]:
     jaxpr, numbers = _with_numbers_as_arguments(call_jaxpr)
     key = primitive, tuple(params.items()), _jaxprs.fingerprint(jaxpr)
-    run = _jit(Keyed(key, (primitive, jaxpr, params)))
+    run = _jit(Keyed(key, (primitive, jaxpr, params)), _stores_on_a_mesh(jaxpr, args))
     with jax.disable_jit(False), jax.transfer_guard_host_to_device("allow"):
         return run(*numbers, *args)
 

@@ -6,12 +6,12 @@ alike, and so must an array and what a write, a loop or a call makes of it. Such
 gradient gets the sharding of the weight that it updates.
 
 A cohort without an argument may be sharded in any way. It takes the sharding that the user has
-asked for a result in it. Or else it takes that of the arguments that it meets on the device, so
-that their shards need not be exchanged.
+asked for a result in it. Or else, if it has a stack that is written by step, it takes that of the
+arguments that it meets on the device, so that their shards need not be exchanged.
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import TypeGuard
 
 import jax
@@ -28,8 +28,11 @@ from placement._passes.streaming import pieces
 _KEEPING = await_p, jax.lax.optimization_barrier_p, pieces.refill_p, pieces.update_p
 
 
-def meetings(body: Jaxpr) -> tuple[DisjointSets[Var], set[Var]]:
-    """The sets of values that are combined element by element, and those that are broadcast."""
+def meetings(body: Jaxpr, apart: Container[Var] = ()) -> tuple[DisjointSets[Var], set[Var]]:
+    """The sets of values that are combined element by element, and those that are broadcast.
+
+    The values in `apart` are not joined to what is computed from them.
+    """
     sets: DisjointSets[Var] = DisjointSets()
     stretched: set[Var] = set()
     for eqn in body.eqns:
@@ -41,7 +44,7 @@ def meetings(body: Jaxpr) -> tuple[DisjointSets[Var], set[Var]]:
         result = eqn.outvars[0]
         is_slice = eqn.primitive in (pieces.layer_p, pieces.step_p)
         for var in _jaxprs.variables(eqn.invars):
-            if not array_type(var).shape:
+            if not array_type(var).shape or var in apart:
                 continue
             if is_slice or array_type(var).shape == array_type(result).shape:
                 sets.join(var, result)
@@ -63,22 +66,30 @@ class Cohorts:
         stored = _in_host_memory(arguments)
         # By the root of each cohort, the shardings of the arguments in it.
         self._shardings = {var: {sharding} for var, sharding in stored.items()}
-        # The same by the root of each wider set, and by shape.
-        self._nearby: dict[object, set[jax.NamedSharding]] = {}
-        if not stored:
-            return
-        self._visit(block)
-        for var, sharding in stored.items():
-            self._nearby.setdefault(self._neighbors(var), set()).add(sharding)
-        for var, sharding in _in_host_memory(results).items():
+        if stored:
+            self._visit(block)
+            self._choose_for_the_rest(stored, _in_host_memory(results))
+
+    def _choose_for_the_rest(self, arguments: Shardings, results: Shardings) -> None:
+        """Give shardings to the cohorts that have no argument."""
+        for var, sharding in results.items():
             if not self._of_cohort(var):
                 self._shardings[self._sets.root(var)] = {sharding}
+        nearby: dict[object, set[jax.NamedSharding]] = {}
+        for var, sharding in arguments.items():
+            nearby.setdefault(self._neighbors(var), set()).add(sharding)
+        for stack in self._stacks.values():
+            if not self._of_cohort(stack):
+                self._shardings[self._sets.root(stack)] = nearby.get(self._neighbors(stack), set())
 
     def sharding_of(self, atom: Atom) -> jax.NamedSharding | None:
-        """That of the arguments in its cohort, or else of those nearby, if they agree."""
+        """That of its cohort, if that has just one."""
         if not _is_stored(atom):
             return None
-        return _only(self._of_cohort(atom) or self._nearby.get(self._neighbors(atom), set()))
+        found = self._of_cohort(atom)
+        if len(found) != 1:
+            return None
+        return next(iter(found))
 
     def sharding_for_copy(self, atom: Atom) -> jax.NamedSharding | None:
         """How an array must be sharded as it crosses. It may also be a slice of a stack."""
@@ -167,7 +178,7 @@ class Cohorts:
     def _visit_region(self, eqn: JaxprEqn, segment: HostSegment) -> None:
         body = segment.body
         outside = dict(zip([*body.invars, *body.outvars], [*eqn.invars, *eqn.outvars]))
-        sets, _ = meetings(body)
+        sets, _ = meetings(body, _made_of_scalars(body))
         for members in sets.split(_jaxprs.variables(list(outside))):
             by_shape: dict[object, list[Var]] = {}
             for var in filter(_is_stored, [outside[member] for member in members]):
@@ -179,7 +190,7 @@ class Cohorts:
 
     def _refuse_if_at_odds(self, arrays: Sequence[Var], segment: HostSegment) -> None:
         """The CUDA compiler would crash on them, or its program would fail."""
-        shardings = [_only(self._of_cohort(var)) for var in arrays]
+        shardings = map(self.sharding_of, arrays)
         known = dict.fromkeys(filter(None, shardings))
         for first, second in itertools.combinations(known, 2):
             if first.mesh != second.mesh or _can_meet(first, second):
@@ -190,6 +201,17 @@ class Cohorts:
                 f"ways, {first.spec} and {second.spec}. The host cannot exchange their shards. "
                 "Shard them alike, or use `on_device` for this step."
             )
+
+
+def _made_of_scalars(body: Jaxpr) -> set[Var]:
+    """Values such as `zeros_like`, which each device can make for any shard that it needs."""
+    made: set[Var] = set()
+    for eqn in body.eqns:
+        is_barrier = eqn.primitive is jax.lax.optimization_barrier_p
+        arrays = [var for var in _jaxprs.variables(eqn.invars) if array_type(var).shape]
+        if not is_barrier and made.issuperset(arrays):
+            made.update(eqn.outvars)
+    return made
 
 
 def _is_stored(atom: Atom) -> TypeGuard[Var]:
@@ -203,12 +225,6 @@ def _in_host_memory(shardings: Shardings) -> Shardings:
         for var, sharding in shardings.items()
         if _is_stored(var) and not sharding.mesh.explicit_axes
     }
-
-
-def _only(found: set[jax.NamedSharding]) -> jax.NamedSharding | None:
-    if len(found) != 1:
-        return None
-    return next(iter(found))
 
 
 def _have_one_shape(first: Var, second: Var) -> bool:

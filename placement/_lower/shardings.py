@@ -58,7 +58,7 @@ def agreeing(
             if len(operands) > 1:
                 by_shape = guessed | by_shape
             for var in operands:
-                sharding = by_shape.get(array_type(var).shape)
+                sharding = of_cohort.get(var) or by_shape.get(array_type(var).shape)
                 if sharding:
                     values[var] = _constrained(ctx, values[var], var.aval, sharding)
         elif not stretched.isdisjoint(members) and _jaxprs.total_bytes(operands) <= _SMALL:

@@ -156,3 +156,28 @@ def test_each_argument_reaches_an_effect_in_pieces_along_its_own_free_axis():
         assert save.plan(*to_host(arrays)).device_bytes < arrays[0].nbytes / 2
         save(*to_host(arrays))
     np.testing.assert_array_equal(saved, arrays)
+
+
+@pytest.mark.isolated(devices=4)
+def test_arrays_that_share_only_a_broadcast_scalar_do_not_meet():
+    def floor(a, b, least):
+        full = jnp.full_like(a, least)
+        return jnp.maximum(a, full), jnp.maximum(b, full)
+
+    a, b = sharded((16, 16), P("d")), sharded((16, 16), P(None, "d"), 1)
+    found = placement.jit(on_host(floor, outputs="host"))(to_host(a), to_host(b), 0.1)
+    assert_same(jax.block_until_ready(found), floor(a, b, 0.1))
+
+
+@pytest.mark.isolated(devices=4)
+def test_a_stored_value_keeps_its_sharding_beside_a_replicated_argument():
+    add = placement.jit(on_device(jnp.add, outputs="host"))
+    found = add(to_host(sharded((16, 16), P())), sharded((16, 16), P("d")))
+    assert found.sharding.is_equivalent_to(on_mesh(P("d"), memory_kind="pinned_host"), 2)
+
+
+@pytest.mark.isolated(devices=4)
+def test_the_unused_arguments_of_an_eager_mark_may_be_on_different_devices():
+    zeros = on_host(lambda *arrays: list(map(jnp.zeros_like, arrays)), outputs="host")
+    found = zeros(to_host(sharded((16,), P("d"))), to_host(jnp.ones(16)), np.ones(16, np.float32))
+    np.testing.assert_array_equal(jax.block_until_ready(found), np.zeros((3, 16)))
