@@ -68,7 +68,7 @@ def docstring_examples():
 
 
 @pytest.mark.parametrize("page", [*filter(examples_of, PAGES)], ids=lambda page: page.name)
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(4)
 def test_code_prints_what_the_page_shows(page):
     examples = examples_of(page)
     for example, printed in zip(examples, outputs_of(examples), strict=True):

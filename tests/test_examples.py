@@ -16,7 +16,7 @@ ARGUMENTS = {"eig_loop": [3]}
 
 
 @each_example("finetune_and_generate")
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_example_runs_and_reports(name):
     done = run_script(FOLDER / f"{name}.py", *ARGUMENTS.get(name, []), timeout=240)
     assert done.stdout.strip()

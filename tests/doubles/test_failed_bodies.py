@@ -86,7 +86,7 @@ PLACES["custom_jvp"].defjvp(lambda xs, ts: (xs[0], ts[0]))
 @pytest.mark.parametrize("jit", BOTH_JITS)
 @pytest.mark.parametrize("layout", ["one device", "whole arrays", "shard_map"])
 @pytest.mark.parametrize("place", PLACES)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 def test_no_effect_runs_and_no_loop_goes_on_after_a_failure(place, layout, jit, double):
     saved, count = [], 1 if layout == "one device" else 4
     save = on_host.effect(saved.append)

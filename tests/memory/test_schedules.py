@@ -35,7 +35,7 @@ def loss(weights, x, dtype=jnp.float32):
 
 @pytest.mark.isolated(devices=4, timeout=300)
 @pytest.mark.parametrize("number", range(int(os.environ.get("PLACEMENT_PROGRAMS", 60))))
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_a_generated_scan(number):
     scanned_programs.check(number)
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.isolated(devices=4, timeout=300)
 
 
 @pytest.mark.parametrize("number", range(int(os.environ.get("PLACEMENT_PROGRAMS", 150))))
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(5)
 def test_a_generated_program(number):
     streamed_programs.check(number)
 

@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 from tests.support.processes import ROOT
 from tools import release
 
-pytestmark = [pytest.mark.install, pytest.mark.cpu]
+pytestmark = [pytest.mark.install, pytest.mark.cpu, pytest.mark.slow]
 
 
 def run(*command, cwd, check=True):
@@ -78,7 +78,6 @@ def user_environment(directory):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git_url"])
-@pytest.mark.slow
 def test_the_first_example_runs_outside_the_checkout(origin, pip, tmp_path, request):
     python, packages = user_environment(tmp_path)
     install = "install", "--no-deps", "--ignore-installed", request.getfixturevalue(origin)

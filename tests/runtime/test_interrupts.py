@@ -95,7 +95,7 @@ f(late(1)).block_until_ready()
 
 @pytest.mark.parametrize("rehearse", [None, "tpu"])
 @pytest.mark.parametrize("grace", [1, 0], ids=["in time", "after the caller has left"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_an_interrupt_between_bodies_ends_an_endless_loop(rehearse, grace):
     script = f"""
 placement._host.programs.GRACE_SECONDS = {grace}

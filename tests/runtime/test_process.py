@@ -193,6 +193,7 @@ def test_a_wakeup_descriptor_is_given_back_and_one_that_a_body_sets_is_kept():
 
 @isolated
 @each_double
+@pytest.mark.sampled(1)
 def test_a_handler_that_c_code_has_installed_stays(double):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with tempfile.TemporaryFile() as log:

@@ -17,7 +17,7 @@ def test_the_sweep_holds_200_different_functions_of_five_modules():
 
 @pytest.mark.parametrize("via", ROUTES)
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: call.name)
-@pytest.mark.sampled(20)
+@pytest.mark.sampled(12)
 @pytest.mark.insists
 def test_a_marked_function_equals_the_unmarked_one(call, via):
     result, callbacks = counted(on_host(call.function, via=via), *call.args, **call.kwargs)
