@@ -213,8 +213,17 @@ class Stencils:
             return False
         if is_flat and (near == middle).all() and noise.is_rounded(middle).all():
             return False
-        far = yield from self._at_odd_point(center, _rounding(np.float32) ** (1 / 3), n)
-        return _fits_float32(far) and bool(not is_flat or (far != middle).any())
+        scale = _rounding(np.float32) ** (1 / 3)
+        if not is_flat:
+            return _fits_float32((yield from self._at_odd_point(center, scale, n)))
+        # A constant needs no larger step, so the body may fail that far away.
+        far: list[np.ndarray] = []
+
+        def sample_far() -> Rounds[None]:
+            far.append((yield from self._at_odd_point(center, scale, n)))
+
+        yield from if_possible(sample_far())
+        return any(_fits_float32(sample) and (sample != middle).any() for sample in far)
 
     def _check_slopes(
         self, center: _Center, steps: np.ndarray, n: int, samples: np.ndarray, gauge: noise.Gauge

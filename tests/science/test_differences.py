@@ -71,6 +71,14 @@ def test_a_float32_result_that_the_small_step_does_not_move_is_noticed():
     assert jax.grad(f)(1.0) == pytest.approx(np.cos(1), rel=0.02)
 
 
+def test_a_constant_float32_result_needs_no_point_outside_the_domain():
+    def body(p):
+        return math.log(1 - p), float(np.float32(np.pi))
+
+    f = on_host.python(body, returns=(float, float), jacobian="finite_difference")
+    assert jax.jacrev(f)(0.999) == pytest.approx((-1000, 0), rel=1e-3)
+
+
 def test_a_result_that_has_lost_digits_by_cancelling_is_not_taken_for_float32():
     f = scalar(lambda x: 1 - np.cos(x), hessian="finite_difference")
     assert jax.hessian(f)(0.0) == pytest.approx(1, rel=1e-6)
