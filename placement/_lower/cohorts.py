@@ -6,8 +6,8 @@ alike, and so must an array and what a write, a loop or a call makes of it. Such
 gradient gets the sharding of the weight that it updates.
 
 A cohort without an argument may be sharded in any way. It takes the sharding that the user has
-asked for a result in it. Or else, if it has a stack that is written by step, it takes that of the
-arguments that it meets on the device, so that their shards need not be exchanged.
+asked for a result in it. Or else, if it has a stack that is used step by step, it takes that of
+the arguments that it meets on the device, so that their shards need not be exchanged.
 """
 
 import itertools

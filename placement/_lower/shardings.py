@@ -119,27 +119,37 @@ def around_copy(eqn: JaxprEqn, found: cohorts.Cohorts) -> list[JaxprEqn]:
 
     Where the work needs another sharding, the compiler could otherwise change it in host memory.
     """
-    if _jaxprs.is_transfer(eqn) and equations.is_annotation(eqn) and len(eqn.invars) == 1:
-        position = 0
-    elif eqn.primitive in (pieces.with_step_p, pieces.with_layer_p):
-        position = 1
-    else:
+    if eqn.primitive in (pieces.with_step_p, pieces.with_layer_p):
+        piece = eqn.invars[1]
+        if _jaxprs.in_host_memory(piece.aval):
+            return [eqn]  # An earlier equation has stored it.
+        return _holding_operand(eqn, 1, found.sharding_for_copy(piece))
+    if not (_jaxprs.is_transfer(eqn) and equations.is_annotation(eqn) and len(eqn.invars) == 1):
         return [eqn]
-    source, (result,) = eqn.invars[position], eqn.outvars
-    is_fetch = _jaxprs.in_host_memory(source.aval)
-    if is_fetch and position:
-        return [eqn]  # The step has been stored already.
-    sharding = found.sharding_for_copy(source if is_fetch or position else result)
+    (source,), (result,) = eqn.invars, eqn.outvars
+    if _jaxprs.in_host_memory(source.aval):
+        return _holding_result(eqn, found.sharding_for_copy(source))
+    return _holding_operand(eqn, 0, found.sharding_for_copy(result))
+
+
+def _holding_result(fetch: JaxprEqn, sharding: jax.NamedSharding | None) -> list[JaxprEqn]:
     if sharding is None:
-        return [eqn]
-    if is_fetch:
-        fetched = Var(result.aval)
-        held = equations.make(_hold_p, [fetched], [result], eqn, sharding=sharding, stores=False)
-        return [eqn.replace(outvars=[fetched]), held]
-    operands = list(eqn.invars)
-    alike = operands[position] = Var(source.aval)
-    held = equations.make(_hold_p, [source], [alike], eqn, sharding=sharding, stores=True)
-    return [held, eqn.replace(invars=operands)]
+        return [fetch]
+    fetched = Var(fetch.outvars[0].aval)
+    hold = equations.make(_hold_p, [fetched], fetch.outvars, fetch, sharding=sharding, stores=False)
+    return [fetch.replace(outvars=[fetched]), hold]
+
+
+def _holding_operand(
+    store: JaxprEqn, position: int, sharding: jax.NamedSharding | None
+) -> list[JaxprEqn]:
+    if sharding is None:
+        return [store]
+    operands = list(store.invars)
+    source = operands[position]
+    held = operands[position] = Var(source.aval)
+    hold = equations.make(_hold_p, [source], [held], store, sharding=sharding, stores=True)
+    return [hold, store.replace(invars=operands)]
 
 
 def _lower_hold(
