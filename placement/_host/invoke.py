@@ -76,18 +76,18 @@ def _skipping_strays(call: Call, step: Step, steps: "_Steps") -> Step:
     position = len(steps.call.in_types)
     count = len(call.in_types)  # With the gate, if there is one. The handle comes next.
     batch = Batch(call)
-    gated_step = _behind_gate(steps.call.with_gate(), steps)
+    gated_step = functools.cache(lambda: _behind_gate(steps.call.with_gate(), steps))
 
     def skipping(*operands: np.ndarray) -> tuple[np.ndarray, ...]:
-        if not pullbacks.are_stray(call.body, operands[count]).any():
+        strays = pullbacks.are_stray(call.body, operands[count])
+        if not strays.any():
             return step(*operands)
-        views = batch.with_every_axis(operands)
-        strays = pullbacks.are_stray(call.body, views[count])
-        chosen = views[position] if call.is_gated else np.True_
+        *primals, strays = batch.with_every_axis([*operands[:count], strays])
+        chosen = primals[position] if call.is_gated else np.True_
         if not (chosen & strays).any():
             return step(*operands)
         gate = np.broadcast_to(chosen & ~strays, call.batch_shape)
-        return gated_step(*operands[:position], gate, *operands[count:])
+        return gated_step()(*operands[:position], gate, *operands[count:])
 
     return skipping
 

@@ -29,13 +29,16 @@ class Round(NamedTuple):
 Rounds = Generator[Round, None, T]
 
 
-def if_possible(rounds: Rounds[None]) -> Rounds[None]:
-    """Calls that the result does not need. They end at their first failure, which is dropped."""
+def if_possible(rounds: Rounds[T]) -> Rounds[T | None]:
+    """Calls that the result does not need. Their first failure is dropped, and gives `None`."""
     failures: list[None] = []
-    for one in rounds:
+    while not failures:
+        try:
+            one = next(rounds)
+        except StopIteration as finished:
+            return finished.value
         yield one._replace(excuse=lambda: failures.append(None))
-        if failures:
-            return
+    return None
 
 
 def run_together(

@@ -204,26 +204,22 @@ class Stencils:
         # A float32 computation may not notice so small a step at all. If its result is a round
         # number too, it is more likely a constant, unless the step was the tiny forward one.
         is_flat = (samples == middle).all()
-        if is_flat and rule.scheme == "central" and noise.is_rounded(middle).all():
+        looks_constant = is_flat and noise.is_rounded(middle).all()
+        if looks_constant and rule.scheme == "central":
             return False
         # The samples of a linear function in float64 can fit float32 too, but only at round
         # numbers. So can those that have lost digits by cancelling, but only close to the center.
         near = yield from self._at_odd_point(center, _rounding(np.float64) ** (1 / 3), n)
         if not _fits_float32(near):
             return False
-        if is_flat and (near == middle).all() and noise.is_rounded(middle).all():
+        if looks_constant and (near == middle).all():
             return False
-        scale = _rounding(np.float32) ** (1 / 3)
+        sampling = self._at_odd_point(center, _rounding(np.float32) ** (1 / 3), n)
         if not is_flat:
-            return _fits_float32((yield from self._at_odd_point(center, scale, n)))
+            return _fits_float32((yield from sampling))
         # A constant needs no larger step, so the body may fail that far away.
-        far: list[np.ndarray] = []
-
-        def sample_far() -> Rounds[None]:
-            far.append((yield from self._at_odd_point(center, scale, n)))
-
-        yield from if_possible(sample_far())
-        return any(_fits_float32(sample) and (sample != middle).any() for sample in far)
+        far = yield from if_possible(sampling)
+        return far is not None and _fits_float32(far) and bool((far != middle).any())
 
     def _check_slopes(
         self, center: _Center, steps: np.ndarray, n: int, samples: np.ndarray, gauge: noise.Gauge

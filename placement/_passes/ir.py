@@ -101,11 +101,8 @@ def passed_in(shardings: Shardings, operands: Sequence[Atom], invars: Sequence[V
     return {var: shardings[x] for x, var in pairs if isinstance(x, Var) and x in shardings}
 
 
-def likely_specs(shardings: Shardings, array: Atom) -> list[jax.P]:
-    """How `array` is sharded if that is known, and otherwise how the arrays of its shape are."""
-    if isinstance(array, Var) and array in shardings:
-        return [shardings[array].spec]
-    shape = array_type(array).shape
+def specs_of_shape(shardings: Shardings, shape: tuple[object, ...]) -> list[jax.P]:
+    """How the arrays of that shape are sharded, as far as that is known."""
     return [x.spec for var, x in shardings.items() if array_type(var).shape == shape]
 
 

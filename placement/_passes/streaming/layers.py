@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from placement import _jaxprs
 from placement._compat import equations, tracing
 from placement._compat.tracing import Atom, Jaxpr, array_type
-from placement._passes.ir import Block, Scope, Shardings, Unit, eqns_of, inputs_of
+from placement._passes.ir import Block, Scope, Shardings, Unit, eqns_of, inputs_of, specs_of_shape
 from placement._passes.streaming import limits
 from placement._passes.streaming.pieces import layer_p, with_layer_p
 from placement._primitives.definitions import inline_p
@@ -121,7 +121,7 @@ def _obstacle(part: Sequence[Unit], stack: Atom, shardings: Shardings, any_shape
     if any(unit.route == "callback" for unit in part):
         return "a callback takes whole arrays"
     if part[0].scope.devices > 1:
-        known = [x.spec for var, x in shardings.items() if array_type(var).shape == shape]
+        known = specs_of_shape(shardings, shape)
         if not known or any(spec and spec[0] for spec in known):
             return "the stack may be sharded by layer"
     makers: dict[Var, JaxprEqn] = {}

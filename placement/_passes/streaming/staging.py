@@ -13,7 +13,7 @@ from jax.extend.core import Var
 
 from placement import _jaxprs
 from placement._compat.tracing import array_type
-from placement._passes.ir import Block, Shardings, Unit, likely_specs
+from placement._passes.ir import Block, Shardings, Unit, specs_of_shape
 from placement._passes.streaming import limits
 
 
@@ -65,7 +65,10 @@ def _free_axes(array: Var, shardings: Shardings, devices: int) -> list[int]:
     The first axis that gives pieces below `HUGE_VALUE` comes first, or else the longest.
     """
     shape = array_type(array).shape
-    specs = likely_specs(shardings, array)
+    if array in shardings:
+        specs = [shardings[array].spec]
+    else:
+        specs = specs_of_shape(shardings, shape)
     if (devices > 1 and not specs) or not all(isinstance(size, int) for size in shape):
         return []
     split = set()
